@@ -1,0 +1,59 @@
+"""Train PyTorch models on Spark DataFrames."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from sparkopt.errors import (
+    CheckpointError,
+    ClusterError,
+    DataError,
+    NonFiniteError,
+    SparkOptError,
+    WorkerError,
+    WorkerTimeoutError,
+)
+
+if TYPE_CHECKING:
+    from sparkopt.inference import predict
+    from sparkopt.reporting.callback import Callback
+    from sparkopt.reporting.result import FitResult
+    from sparkopt.stopping import EarlyStopping
+    from sparkopt.trainer import Trainer
+
+__version__ = "0.1.0"
+__all__ = [
+    "Callback",
+    "CheckpointError",
+    "ClusterError",
+    "DataError",
+    "EarlyStopping",
+    "FitResult",
+    "NonFiniteError",
+    "SparkOptError",
+    "Trainer",
+    "WorkerError",
+    "WorkerTimeoutError",
+    "predict",
+]
+
+# Imported on first use, so that `sparkopt.optim` works on a host without pyspark.
+_LAZY = {
+    "Callback": "sparkopt.reporting.callback",
+    "EarlyStopping": "sparkopt.stopping",
+    "FitResult": "sparkopt.reporting.result",
+    "Trainer": "sparkopt.trainer",
+    "predict": "sparkopt.inference",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'sparkopt' has no attribute {name!r}")
+    try:
+        return getattr(import_module(_LAZY[name]), name)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "pyspark":
+            raise
+        raise ImportError(
+            f'sparkopt.{name} needs pyspark: pip install "sparkopt[spark]"'
+        ) from None

@@ -1,0 +1,73 @@
+"""One SparkSession at a time, shared by all the tests that ask for the same kind."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
+os.environ["PYSPARK_PYTHON"] = sys.executable
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+BASE_SETTINGS = {
+    "spark.ui.enabled": "false",
+    "spark.ui.showConsoleProgress": "false",
+    "spark.sql.shuffle.partitions": "2",
+    "spark.python.unix.domain.socket.enabled": "true",
+    "spark.locality.wait": "0",
+    "spark.log.level": "OFF",
+}
+
+
+class Sessions:
+    def __init__(self, warehouse):
+        self.warehouse = warehouse
+        self.key = self.session = None
+
+    def get(self, master, settings=None):
+        from pyspark.sql import SparkSession
+
+        key = (master, settings or {})
+        if key != self.key:
+            self.stop()
+            # A JVM remembers the settings it was launched with, so launch it with the base alone.
+            base = {**BASE_SETTINGS, "spark.sql.warehouse.dir": str(self.warehouse)}
+            self._launch_jvm(base)
+            builder = SparkSession.Builder().master(master).config(map={**base, **key[1]})
+            self.key, self.session = key, builder.getOrCreate()
+        return self.session
+
+    def stop(self):
+        if self.session is not None:
+            self.session.stop()
+        self.key = self.session = None
+
+    @staticmethod
+    def _launch_jvm(settings):
+        from pyspark import SparkConf, SparkContext
+
+        if SparkContext._gateway is None:
+            SparkContext._ensure_initialized(conf=SparkConf().setAll(list(settings.items())))
+
+
+@pytest.fixture(scope="session")
+def sessions(tmp_path_factory):
+    sessions = Sessions(tmp_path_factory.mktemp("warehouse"))
+    yield sessions
+    sessions.stop()
+
+
+@pytest.fixture
+def spark(sessions):
+    return sessions.get("local[3]")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public data sets are not beside the checkout")
+    return folder
