@@ -1,0 +1,71 @@
+"""BMUF's two rules, free of any transport: when a block ends, and how it moves the weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+VARIANTS = ("classic", "nesterov", "fairseq")
+
+
+@dataclass(frozen=True)
+class BlockFilter:
+    """With η the momentum, ζ the rate and G = W − mean, first D ← η·D + ζ·G, and then:
+
+    classic   W ← W − D
+    nesterov  W ← W − ζ·G − η·D
+    fairseq   W ← W − (1 + η)·D
+    """
+
+    momentum: float
+    lr: float
+    variant: str
+
+    def apply(self, start: Tensor, mean: Tensor, velocity: Tensor) -> None:
+        """Update `start` (W) and `velocity` (D) in place from the workers' mean weights."""
+        block_gradient = start - mean
+        velocity.mul_(self.momentum).add_(block_gradient, alpha=self.lr)
+        if self.variant == "classic":
+            start.sub_(velocity)
+        elif self.variant == "nesterov":
+            start.sub_(block_gradient, alpha=self.lr).sub_(velocity, alpha=self.momentum)
+        else:
+            start.sub_(velocity, alpha=1 + self.momentum)
+
+
+@dataclass
+class BlockClock:
+    """Counts local steps. The warm-up is one block; later ones end every `sync_iter` steps."""
+
+    sync_iter: int
+    warmup_iterations: int = 0
+    steps: int = 0
+    origin: int = 0  # the step from which multiples of sync_iter are counted
+
+    def steps_to_sync(self) -> int:
+        """How many more steps end a block; at least 1."""
+        if self.steps < self.warmup_iterations:
+            return self.warmup_iterations - self.steps
+        return self.sync_iter - (self.steps - self.origin) % self.sync_iter
+
+    def advance(self, steps: int) -> None:
+        self.steps += steps
+
+    def restart(self) -> None:
+        """After an early close, make the next block a full one."""
+        self.origin = self.steps
+
+    @property
+    def warming_up(self) -> bool:
+        """Whether a block that ends now is warm-up: rank 0's weights replace all, and D is 0."""
+        return self.warmup_iterations > 0 and self.steps <= self.warmup_iterations
+
+    @property
+    def ends_warmup(self) -> bool:
+        """Whether the warm-up ends now. Inner state that is not averaged then starts afresh."""
+        return self.warming_up and self.steps == self.warmup_iterations
+
+
+def is_averaged(name: str, value: Any) -> bool:
+    """Whether `average_state` covers this entry of an inner optimizer's state."""
+    return isinstance(value, Tensor) and value.is_floating_point() and name != "step"

@@ -1,0 +1,131 @@
+"""Exchanges over a process group, with one merged buffer per exchange.
+
+A group is used only through its methods, so a bare gloo or NCCL backend serves as well as a group
+from `init_process_group`. Every rank must make the same calls in the same order.
+"""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sparkopt.optim import wire
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class GroupHandle:
+    """A process group that an optimizer can hold. A copy shares it, and a pickle forgets it."""
+
+    def __init__(self, group: Any = None) -> None:
+        self._group = group
+
+    def get(self) -> Any:
+        """The given group, else the default one; None when this process has no peers."""
+        group = self._group
+        if group is None and dist.is_available() and dist.is_initialized():
+            group = dist.group.WORLD
+        return group if group is not None and group.size() > 1 else None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GroupHandle":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GroupHandle, ()
+
+
+def keyed_sums(
+    group: Any,
+    messages: Mapping[Key, Tensor],
+    route: Callable[[Key], Iterable[int]],
+    device: torch.device | str,
+) -> dict[Key, Tensor]:
+    """Send each message to the ranks that `route` names, and add up those that arrive here.
+
+    Ranks may hold different keys. Equal keys are added in rank order, so every receiver gets the
+    same bits. Sparse messages stay sparse. A key with one sender, this rank, is not copied.
+    """
+    rank, size = group.rank(), group.size()
+    outboxes: list[dict[Key, Tensor]] = [{} for _ in range(size)]
+    for key, message in messages.items():
+        for destination in route(key):
+            outboxes[destination][key] = message
+
+    packed: dict[tuple[Key, ...], bytes] = {(): b""}
+    parcels = []
+    for destination, outbox in enumerate(outboxes):
+        keys = () if destination == rank else tuple(outbox)
+        if keys not in packed:
+            packed[keys] = wire.dumps(outbox)
+        parcels.append(packed[keys])
+
+    totals: dict[Key, Tensor] = {}
+    for source, parcel in enumerate(_all_to_all(group, parcels, device)):
+        inbox = outboxes[rank] if source == rank else wire.loads(parcel) if len(parcel) else {}
+        for key, message in inbox.items():
+            message = message.to(device)
+            totals[key] = _add(totals[key], message) if key in totals else message
+    return totals
+
+
+def shared_sums(
+    group: Any, messages: Mapping[Key, Tensor], device: torch.device | str
+) -> dict[Key, Tensor]:
+    """`keyed_sums` to every rank, with traffic per rank that does not grow with the group."""
+    size = group.size()
+    # Not hash(), which differs between processes.
+    owned = keyed_sums(group, messages, lambda key: [zlib.crc32(repr(key).encode()) % size], device)
+    return keyed_sums(group, owned, lambda key: range(size), device)
+
+
+def add_across(group: Any, tensors: Sequence[Tensor]) -> None:
+    """Replace each tensor by its sum over the ranks, which all hold the same shapes."""
+    _run_merged(tensors, lambda buffer: group.allreduce([buffer]))
+
+
+def copy_from_first(group: Any, tensors: Sequence[Tensor]) -> None:
+    """Replace each tensor by rank 0's."""
+    # As bytes, because gloo does not know every dtype.
+    _run_merged(tensors, lambda buffer: group.broadcast(buffer.view(torch.uint8), 0))
+
+
+@torch.no_grad()
+def _run_merged(tensors: Sequence[Tensor], collective: Callable[[Tensor], Any]) -> None:
+    kinds = defaultdict(list)
+    for tensor in tensors:
+        if tensor.numel():
+            kinds[tensor.device, tensor.dtype].append(tensor)
+    for members in kinds.values():
+        buffer = torch.cat([member.reshape(-1) for member in members])
+        collective(buffer).wait()
+        pieces = buffer.split([member.numel() for member in members])
+        for member, piece in zip(members, pieces, strict=True):
+            member.copy_(piece.view(member.shape))
+
+
+def _all_to_all(
+    group: Any, parcels: list[bytes], device: torch.device | str
+) -> Iterator[memoryview]:
+    sent = [len(parcel) for parcel in parcels]
+    lengths = torch.empty(len(parcels), dtype=torch.int64, device=device)
+    options = dist.AllToAllOptions()
+    group.alltoall_base(lengths, torch.tensor(sent, device=device), [], [], options).wait()
+    received = lengths.tolist()
+
+    merged = np.concatenate([np.frombuffer(parcel, dtype=np.uint8) for parcel in parcels])
+    outgoing = torch.from_numpy(merged).to(device)
+    incoming = torch.empty(sum(received), dtype=torch.uint8, device=device)
+    group.alltoall_base(incoming, outgoing, received, sent, options).wait()
+    view = incoming.cpu().numpy().data
+    return (view[start:stop] for start, stop in pairwise(accumulate(received, initial=0)))
+
+
+def _add(first: Tensor, second: Tensor) -> Tensor:
+    # torch adds sparse to dense, but not the reverse.
+    return second + first if first.is_sparse and not second.is_sparse else first + second

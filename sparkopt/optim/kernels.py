@@ -1,0 +1,84 @@
+"""The passes over memory that LARS and NovoGrad share. None of them waits for a device.
+
+Each takes tensors of one device and dtype. An accelerator is limited by kernel launches and gets
+multi-tensor operations. A CPU is limited by memory, so there a tensor is finished while it is
+still in cache, in place.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sparkopt.optim.precision import wide
+
+Scale = float | Tensor
+"""One number for all the tensors, or a vector with an entry for each."""
+
+
+def squared_norms(tensors: Sequence[Tensor]) -> Tensor:
+    dtype = wide(tensors[0].dtype)
+    if tensors[0].is_cpu:
+        flats = (tensor.reshape(-1).to(dtype) for tensor in tensors)
+        return torch.stack([flat.dot(flat) for flat in flats])  # faster and closer than norm()
+    if tensors[0].dtype == dtype:
+        return torch.stack(torch._foreach_norm(list(tensors))).square_()
+    return torch.stack([torch.linalg.vector_norm(t, dtype=dtype) for t in tensors]).square_()
+
+
+def largest_magnitudes(tensors: Sequence[Tensor]) -> Tensor:
+    filled = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in tensors]
+    if filled[0].is_cpu:
+        # The CPU's infinity norm is not vectorised, and takes twenty times as long.
+        extremes = torch.stack([bound for tensor in filled for bound in torch.aminmax(tensor)])
+        largest = extremes.view(-1, 2).abs().amax(1)
+    else:
+        largest = torch.stack(torch._foreach_norm(filled, math.inf))
+    return largest.to(wide(largest.dtype))
+
+
+def momentum_update(
+    params: list[Tensor],
+    grads: list[Tensor],
+    moments: list[Tensor],
+    *,
+    momentum: float,
+    grad_scale: Scale,
+    weight_scale: Scale = 0.0,
+    shrink: float = 1.0,
+    step_scale: Scale = -1.0,
+) -> None:
+    """m ← momentum·m + grad_scale·g + weight_scale·w, then w ← shrink·w + step_scale·m."""
+    if params[0].is_cpu and params[0].dtype == wide(params[0].dtype):
+        scales = (_each(scale, len(params)) for scale in (grad_scale, weight_scale, step_scale))
+        for w, g, m, of_grad, of_weight, of_moment in zip(
+            params, grads, moments, *scales, strict=True
+        ):
+            m.mul_(momentum).add_(g, alpha=of_grad)
+            if of_weight:
+                m.add_(w, alpha=of_weight)
+            if shrink != 1:
+                w.mul_(shrink)
+            w.add_(m, alpha=of_moment)
+        return
+
+    torch._foreach_mul_(moments, momentum)
+    _add_scaled(moments, grads, grad_scale)
+    _add_scaled(moments, params, weight_scale)
+    if shrink != 1:
+        torch._foreach_mul_(params, shrink)
+    _add_scaled(params, moments, step_scale)
+
+
+def _each(scale: Scale, count: int) -> list[float]:
+    return scale.tolist() if isinstance(scale, Tensor) else [scale] * count
+
+
+def _add_scaled(targets: list[Tensor], sources: list[Tensor], scale: Scale) -> None:
+    if isinstance(scale, Tensor):
+        # With a dimension, a float32 scale promotes the product. Without one it would be rounded
+        # to the tensor's dtype, where 1e5 is infinite in float16 and 1e-8 is zero.
+        torch._foreach_addcmul_(torch.atleast_1d(targets), sources, scale.split(1))
+    elif scale:
+        torch._foreach_add_(targets, sources, alpha=scale)

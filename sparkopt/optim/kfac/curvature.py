@@ -1,0 +1,117 @@
+"""The running factors, their decompositions, and what they do to a gradient."""
+
+from collections.abc import Iterable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparkopt.optim.kfac.factors import densify
+from sparkopt.optim.kfac.layers import FactorKey, Layer
+from sparkopt.optim.kfac.linalg import damped_inverse, eigen_decomposition
+from sparkopt.optim.kfac.options import Options
+from sparkopt.optim.precision import wide
+
+
+class Curvature:
+    """K-FAC's state, apart from any model. A worker may hold only some of the keys.
+
+    Tensors in `factors` and `decompositions` are replaced, never changed in place.
+    """
+
+    def __init__(self, layers: Iterable[Layer]) -> None:
+        self.layers = tuple(layers)
+        self.factors: dict[FactorKey, Tensor] = {}
+        self.decompositions: dict[FactorKey, Tensor] = {}
+
+    def fold(
+        self, totals: Mapping[Any, Tensor], options: Options, gradient_factor_scale: float = 1.0
+    ) -> None:
+        """Blend in the recorders' summed messages, with Ĝ times `gradient_factor_scale`."""
+        for key in (key for layer in self.layers for key in layer.factor_sizes):
+            if (*key, "sum") not in totals:
+                continue
+            scale = gradient_factor_scale if key[1] == "G" else 1.0
+            batch = densify(totals[*key, "sum"]) * (scale / float(totals[*key, "rows"]))
+            if not batch.sum().isfinite():
+                continue
+            running = self.factors.get(key)
+            if running is None and options.factor_init == "identity":
+                running = torch.eye(len(batch), dtype=batch.dtype, device=batch.device)
+            if running is not None:
+                batch.lerp_(running.to(batch), options.factor_decay)
+            self.factors[key] = batch
+
+    def decompose(self, keys: Iterable[FactorKey], options: Options) -> dict[FactorKey, Tensor]:
+        """Fresh decompositions of those `keys` that have a factor. Stores nothing."""
+        if options.skips("ComputeInverse"):
+            return {}
+        convolutions = {layer.name for layer in self.layers if layer.convolution}
+        found = {}
+        for key in keys:
+            if key not in self.factors:
+                continue
+            blocks = options.conv_blocks if key[0] in convolutions else 1
+            if options.method == "eigen":
+                found[key] = eigen_decomposition(self.factors[key], blocks)
+            else:
+                found[key] = damped_inverse(self.factors[key], blocks, options.damping)
+        return found
+
+    @torch.no_grad()
+    def precondition(
+        self, weights: Mapping[str, Tensor], grads: MutableMapping[str, Tensor], options: Options
+    ) -> dict[str, Tensor]:
+        """Replace entries of `grads` by V, for the layers with both decompositions.
+
+        Returns ⟨V, M⟩ for each layer that is still to be multiplied by `kl_scale`: none with AGC.
+        """
+        products = {}
+        for layer in self.layers:
+            if layer.weight not in grads or layer.factor_sizes.keys() - self.decompositions.keys():
+                continue
+            gradient = _gradient_matrix(layer, grads)
+            with torch.autocast(gradient.device.type, enabled=False):
+                solved = self._solve(layer, gradient, options)
+            parts = {layer.weight: solved[:, : layer.inputs]}
+            if options.gradient_clip == "agc":
+                parts[layer.weight] = _clip_units(parts[layer.weight], weights[layer.weight])
+            else:
+                products[layer.name] = solved.reshape(-1).dot(gradient.reshape(-1))
+                if layer.bias is not None and layer.bias in grads:
+                    parts[layer.bias] = solved[:, -1]
+            for name, part in parts.items():
+                grads[name] = part.to(grads[name].dtype).contiguous().view(grads[name].shape)
+        return products
+
+    def _solve(self, layer: Layer, gradient: Tensor, options: Options) -> Tensor:
+        a, g = (self.decompositions[key].to(gradient) for key in layer.factor_sizes)
+        if options.method == "inverse":
+            return g @ gradient @ a
+        rotated = g[:-1].T @ gradient @ a[:-1]
+        rotated /= torch.outer(g[-1], a[-1]).add_(options.damping)
+        return g[:-1] @ rotated @ a[:-1].T
+
+
+def kl_scale(total: Tensor, options: Options) -> Tensor:
+    """ν = min(1, sqrt(kl_clip / |total|)), where `total` is Σ lr²·⟨V, M⟩ over the layers."""
+    if options.skips("CommunicateInverse"):
+        return torch.ones_like(total)
+    return (options.kl_clip / total.abs()).sqrt().clamp(max=1)
+
+
+def _gradient_matrix(layer: Layer, grads: Mapping[str, Tensor]) -> Tensor:
+    """M: the weight's gradient as outputs × inputs, with the bias's as a last column."""
+    matrix = grads[layer.weight].reshape(layer.outputs, layer.inputs)
+    if layer.bias is not None:
+        bias = grads[layer.bias] if layer.bias in grads else matrix.new_zeros(layer.outputs)
+        matrix = torch.cat([matrix, bias.reshape(-1, 1)], dim=1)
+    return matrix.to(wide(matrix.dtype))
+
+
+def _clip_units(update: Tensor, weight: Tensor) -> Tensor:
+    """Adaptive gradient clipping (Brock et al., arXiv:2102.06171), with DeepFormer's units."""
+    along = 1 if update.shape[0] > update.shape[1] else 0
+    weight_norms = weight.reshape(update.shape).to(update).norm(dim=along, keepdim=True)
+    limits = 0.02 * weight_norms.clamp(min=1e-3)
+    return update * (limits / (update.norm(dim=along, keepdim=True) + 1e-6)).clamp(max=1)

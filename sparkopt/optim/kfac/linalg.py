@@ -1,0 +1,67 @@
+"""Decompositions of symmetric factors that come out finite however ill-conditioned those are."""
+
+import logging
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+logger = logging.getLogger("sparkopt")
+
+_ZERO_EIGENVALUE = 1e-10
+
+
+def eigen_decomposition(factor: Tensor, blocks: int) -> Tensor:
+    """A (d + 1) × d matrix: the eigenvectors in columns, with each one's eigenvalue below it."""
+    stacked = factor.new_zeros(len(factor) + 1, len(factor))
+    for span in _spans(len(factor), blocks):
+        stacked[-1, span], stacked[span, span] = _eigh(factor[span, span])
+    return stacked
+
+
+def damped_inverse(factor: Tensor, blocks: int, damping: float) -> Tensor:
+    """(factor + damping·I)⁻¹."""
+    inverse = torch.zeros_like(factor)
+    for span in _spans(len(factor), blocks):
+        damped = factor[span, span].clone()
+        damped.diagonal().add_(damping)
+        root, failed = torch.linalg.cholesky_ex(damped)
+        if failed:  # rounding, or sparse messages, left a negative eigenvalue
+            values, vectors = _eigh(factor[span, span])
+            inverse[span, span] = (vectors / (values + damping)) @ vectors.T
+        else:
+            inverse[span, span] = torch.cholesky_inverse(root)
+    return inverse
+
+
+def _spans(size: int, blocks: int) -> Iterator[slice]:
+    """Equal diagonal blocks, the last taking the remainder."""
+    blocks = min(blocks, size)
+    width = size // blocks
+    for index in range(blocks):
+        yield slice(index * width, size if index == blocks - 1 else (index + 1) * width)
+
+
+def _eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    found = _try_eigh(matrix)
+    if found is None:
+        # A shift keeps the vectors, and moves a cluster of eigenvalues away from underflow.
+        shifted = matrix.to("cpu", torch.float64, copy=True)
+        shift = 1e-6 * shifted.diagonal().abs().max()
+        shifted.diagonal().add_(shift)
+        found = _try_eigh(shifted)
+        if found is not None:
+            found = (found[0] - shift).to(matrix), found[1].to(matrix)
+    if found is None:
+        logger.warning("K-FAC could not decompose a factor, and uses its diagonal this time")
+        found = matrix.diagonal(), torch.eye(len(matrix)).to(matrix)
+    values, vectors = found
+    return values.masked_fill(values <= _ZERO_EIGENVALUE, 0), vectors
+
+
+def _try_eigh(matrix: Tensor) -> tuple[Tensor, Tensor] | None:
+    try:
+        values, vectors = torch.linalg.eigh(matrix)
+    except torch.linalg.LinAlgError:
+        return None
+    return (values, vectors) if (values.sum() + vectors.sum()).isfinite() else None
