@@ -1,0 +1,204 @@
+"""CSV and its relatives, through Spark's CSV reader, as rows of text."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import reduce
+from typing import TYPE_CHECKING
+
+from sparkopt.errors import DataError
+from sparkopt.job.reading import sql
+from sparkopt.job.reading.census import (
+    DATA,
+    EMPTY,
+    HEADING,
+    MALFORMED,
+    TOTAL,
+    Census,
+    Rows,
+    take_census,
+)
+from sparkopt.job.reading.encoding import Encoding, detect_encoding
+from sparkopt.job.reading.files import HEAD_BYTES, Source, escape_glob, file_name, read_lines
+from sparkopt.job.reading.layout import SEPARATORS, Layout, detect_layout
+from sparkopt.job.reading.names import counted, fold, listed, shown
+from sparkopt.job.reading.options import ReadOptions, setting
+from sparkopt.job.reading.records import SPACED_FIELD, SPACES
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+
+# Files that are saved alike are read together.
+Batches = dict[tuple[Encoding, Layout], list[str]]
+
+_SPARE_FIELDS = 8
+_TOTAL = r"(?i)\W*(?:grand |sub)?(?:totals?|summe|gesamt)\W*"
+
+
+def read_delimited(
+    spark: SparkSession, source: Source, options: ReadOptions
+) -> tuple[Rows, Census]:
+    batches = _survey(spark, source, options)
+    rows = _read_batches(spark, source, batches, options)
+    census = take_census(rows, options)
+    if census.count(MALFORMED) and not all(layout.multiline for _, layout in batches):
+        # Line by line is what splits a file among tasks, but a quoted break may lie past the head.
+        whole = _read_batches(spark, source, batches, options, multiline=True)
+        recount = take_census(whole, options)
+        lost = census.count(DATA) - recount.count(DATA)
+        if recount.count(MALFORMED) < census.count(MALFORMED) and lost <= census.count(MALFORMED):
+            rows, census = whole, recount
+    if census.count(MALFORMED) and options.malformed != "skip":
+        width = len(next(iter(batches))[1].names)
+        fill = f", or pad short ones with {setting('malformed', 'fill')}"
+        raise DataError(
+            f"it has {counted(census.count(MALFORMED), 'row')} without the usual {width} fields, "
+            f"such as {shown(census.rows[MALFORMED].first)}: leave such rows out with "
+            f"{setting('malformed', 'skip')}{'' if options.malformed else fill}"
+        )
+    if 0 < census.count(TOTAL) <= len(source.files) and options.totals is None:
+        raise DataError(
+            f"the row {shown(census.rows[TOTAL].first)} looks like a total: leave it out with "
+            f"{setting('totals', 'skip')}, or use {setting('totals', 'keep')}"
+        )
+    return rows, census
+
+
+def _survey(spark: SparkSession, source: Source, options: ReadOptions) -> Batches:
+    """Every file's head is read, so that one with other columns cannot pass for the first."""
+    size = HEAD_BYTES if len(source.files) <= 16 else HEAD_BYTES // 16
+    batches: Batches = defaultdict(list)
+    with ThreadPoolExecutor(max_workers=8) as pool:
+        heads = pool.map(lambda file: read_lines(spark, file, size), source.files)
+        for file, head in zip(source.files, heads, strict=True):
+            try:
+                encoding = detect_encoding(head.data, options.encoding)
+                if (text := encoding.decode(head.data)).strip():
+                    batches[encoding, detect_layout(text, options, head.complete)].append(file)
+            except DataError as error:
+                where = f"in {file_name(file)}, " if len(source.files) > 1 else ""
+                raise DataError(f"{where}{error}") from None
+    if not batches:
+        raise DataError("it is empty: export the data again")
+    return batches
+
+
+def _read_batches(
+    spark: SparkSession,
+    source: Source,
+    batches: Batches,
+    options: ReadOptions,
+    multiline: bool = False,
+) -> Rows:
+    parts, notes = [], []
+    for (encoding, layout), files in batches.items():
+        layout = replace(layout, multiline=layout.multiline or multiline or encoding.wide)
+        parts.append((*_read(spark, source, files, encoding, layout, options), files[0]))
+        notes += _describe(encoding, layout)
+    _, names, first_file = parts[0]
+    places = _places(names)
+    frames = []
+    for frame, own_names, file in parts:
+        own = _places(own_names)
+        if odd := sorted(key for key in own.keys() ^ places.keys() if isinstance(key, str)):
+            raise DataError(
+                f"{file_name(first_file)} and {file_name(file)} have different columns "
+                f"({listed(odd)}): choose files that agree with a glob"
+            )
+        places |= {key: len(places) + i for i, key in enumerate(own.keys() - places.keys())}
+        cells = [f"c{own[key]} as c{place}" for key, place in places.items() if key in own]
+        frames.append(frame.selectExpr("status", "raw", *cells))
+    united = reduce(lambda a, b: a.unionByName(b, allowMissingColumns=True), frames)
+    names = [*names, *[""] * (len(places) - len(names))]
+    commas = all(layout.separator in (",", SPACES) for _, layout in batches)
+    return Rows(united, names, range(len(names)), [*dict.fromkeys(notes)], "." if commas else None)
+
+
+def _places(names: list[str]) -> dict[str | int, int]:
+    """The position of each column, by its name or, without one, by that position."""
+    return {fold(name) or place: place for place, name in enumerate(names)}
+
+
+def _describe(encoding: Encoding, layout: Layout) -> list[str]:
+    separator = {**SEPARATORS, SPACES: "spaces"}.get(layout.separator, repr(layout.separator))
+    header = "a header" if layout.header else "no header"
+    notes = [f"Text in {encoding}, separated by {separator}, with {header}."]
+    if layout.titles:
+        notes.append(f"Left out above the table: {listed(layout.titles, 3)}.")
+    if layout.header[1:]:
+        notes.append(f"Left out below the names: {listed(layout.header[1:], 3)}.")
+    return notes
+
+
+def _read(
+    spark: SparkSession,
+    source: Source,
+    files: list[str],
+    encoding: Encoding,
+    layout: Layout,
+    options: ReadOptions,
+) -> tuple[DataFrame, list[str]]:
+    """The rows of `files` with their status, and the names of their columns."""
+    width, fill = len(layout.names), options.malformed == "fill"
+    spaced = layout.separator == SPACES
+    # Spark calls short and long rows alike corrupt. Spare fields tell them apart.
+    fields = [f"_f{i}" for i in range(1 if spaced else width + fill * _SPARE_FIELDS)]
+    reader = source.reader(
+        spark,
+        options,
+        sep="\x1f" if spaced else layout.separator,
+        quote="" if spaced else '"',
+        escape=layout.escape,
+        encoding=encoding.charset,
+        header=bool(layout.titles or layout.header),  # drops the first; `_status` finds the rest
+        multiLine=layout.multiline,
+        ignoreLeadingWhiteSpace=True,
+        ignoreTrailingWhiteSpace=True,
+        columnNameOfCorruptRecord="_corrupt",
+    )
+    schema = ", ".join(f"{field} string" for field in [*fields, "_corrupt"])
+    frame = reader.schema(schema).load(list(map(escape_glob, files)))
+    folders = frame.columns[len(fields) + 1 :]
+    frame = frame.toDF(*fields, "_corrupt", *(f"_p{i}" for i in range(len(folders))))
+
+    if spaced:
+        parts = f"regexp_extract_all(_f0, {sql.literal(SPACED_FIELD)}, 0)"
+        frame = frame.selectExpr("*", f"{parts} as parts")
+        cells = [f"""btrim(get(parts, {i}), '"')""" for i in range(width)]
+        raw, ragged = "_f0", f"size(parts) {'>' if fill else '<>'} {width}"
+    else:
+        cells = fields[:width]
+        # Spark leaves a byte-order mark in the first field, and then misses its quotes.
+        cells[0] = sql.replace(cells[0], r'^\ufeff"(.*)"$', "$1")
+        # Naming every field also stops Spark from pruning some, which would hide ragged rows.
+        raw = f"concat_ws({sql.literal(layout.separator)}, {', '.join(fields)})"
+        raw = f"if(_corrupt is null, {raw}, _corrupt)"
+        ragged = f"coalesce({', '.join(fields[width:])})" if fill else "_corrupt"
+        ragged += " is not null"
+    cells = [*map(encoding.restore, cells), *(f"string(_p{i})" for i in range(len(folders)))]
+    frame = frame.selectExpr(
+        f"{encoding.restore(raw)} as raw",
+        f"{ragged} as ragged",
+        *(f"{cell} as c{place}" for place, cell in enumerate(cells)),
+    )
+    return frame.selectExpr(f"{_status(layout)} as status", "*"), [*layout.names, *folders]
+
+
+def _status(layout: Layout) -> str:
+    """Spark cannot skip lines, so titles and repeated headers are known by their content."""
+    filler = rf'[ \t\r\n"`\x1a\xa0\ufeff\\{re.escape(layout.separator)}]'
+    top = [*layout.titles, *layout.header]
+    # A header of numbers could equal a row, and as the first line it is gone already.
+    headings = top[1:] + [row for row in top[:1] if layout.header and re.search(r"[^\W\d]", row)]
+    keys = [re.sub(filler, "", heading) for heading in headings]
+    longest = 2 * max(map(len, top), default=0)
+    branches = [
+        (f"raw is null or {sql.matches('raw', filler + '*')}", EMPTY),
+        (f"length(raw) <= {longest} and {sql.is_in(sql.replace('raw', filler), keys)}", HEADING),
+        ("ragged", MALFORMED),
+        (sql.matches("c0", _TOTAL), TOTAL),
+    ]
+    return sql.case([(test, f"'{status}'") for test, status in branches], f"'{DATA}'")

@@ -1,0 +1,217 @@
+"""What a source names, and the first bytes of its files. All of it goes through Hadoop."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
+
+from sparkopt.errors import DataError
+from sparkopt.job.reading.names import counted, listed
+from sparkopt.job.reading.options import ReadOptions, setting
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrameReader, SparkSession
+
+HEAD_BYTES = 256 << 10
+MAX_LINE_BYTES = 16 << 20
+
+_FORMATS = {
+    **dict.fromkeys(["csv", "tsv", "tab", "psv"], "csv"),
+    **dict.fromkeys(["json", "jsonl", "ndjson"], "json"),
+    **dict.fromkeys(["parquet", "parq", "pq"], "parquet"),
+    "orc": "orc",
+    "avro": "avro",
+}
+_SIGNATURES = {rb"PAR1": "parquet", rb"ORC[\x00-\x1f]": "orc", rb"Obj\x01": "avro"}
+_UNREADABLE = {
+    rb"(?s)PK\x03\x04.*?(xl/|\[Content_Types|opendocument)|\xd0\xcf\x11\xe0": (
+        "it is a spreadsheet: save the sheet as CSV"
+    ),
+    rb"PK\x03\x04|(?s:.{257})ustar": "it is an archive: unpack it first",
+    rb"\x1f\x8b": "it is compressed with gzip, which Spark only notices if the name ends in .gz",
+    rb"\xfd7zXZ|7z\xbc\xaf|\x28\xb5\x2f\xfd": "Spark cannot decompress it: unpack it first",
+    rb"%PDF-": "it is a PDF: export the table as CSV",
+    rb"(?i)\s*<(!doctype html|html)": "it is a web page: download the data file itself",
+    rb"version https://git-lfs": "it is a Git LFS pointer: run git lfs pull",
+}
+_TABLE_NAME = r"(\w+|`[^`]+`)(\.(\w+|`[^`]+`)){0,2}"
+
+
+@dataclass(frozen=True)
+class Head:
+    data: bytes
+    complete: bool
+
+
+@dataclass(frozen=True)
+class Source:
+    format: str
+    path: str
+    files: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+    """Files beside the data, such as a README."""
+
+    def reader(self, spark: SparkSession, options: ReadOptions, **ours: Any) -> DataFrameReader:
+        """A reader for `files` that keeps the columns of `key=value` folders."""
+        partitioned = self.files and re.match(r"(.*?)/[^/]+=[^/]*/", self.files[0])
+        if partitioned and all(file.startswith(partitioned[1] + "/") for file in self.files):
+            ours["basePath"] = partitioned[1]
+        return spark.read.format(self.format).options(**{**ours, **(options.options or {})})
+
+    def notes(self) -> list[str]:
+        notes = [f"Read {counted(len(self.files), 'file')}."] if len(self.files) > 1 else []
+        if self.ignored:
+            notes.append(f"Left out {listed(list(map(file_name, self.ignored)))}.")
+        return notes
+
+
+def file_name(path: str) -> str:
+    return path.rstrip("/").rpartition("/")[2]
+
+
+def escape_glob(path: str) -> str:
+    return re.sub(r"[][{}*?\\]", r"\\\g<0>", path)
+
+
+def locate(spark: SparkSession, source: str, options: ReadOptions) -> Source:
+    given = options.format and _FORMATS.get(options.format.lower(), options.format.lower())
+    if not source.strip():
+        raise DataError("the path is empty: name a file, a folder or a table")
+    if given and given not in _FORMATS.values():
+        return Source(given, source)
+    if re.match(r"https?://", source):
+        raise DataError("Spark cannot read from the web: download the file first")
+    path = str(Path(source).expanduser()) if source.startswith("~/") else source
+    if not given and _exists(spark, path.rstrip("/") + "/_delta_log"):
+        return Source("delta", path)
+    if _exists(spark, path):
+        path = escape_glob(path)
+    files = _list_files(spark, path)
+    if files is None:
+        maybe_table = not given and re.fullmatch(_TABLE_NAME, source)
+        if maybe_table and spark.catalog.tableExists(source):
+            return Source("table", source)
+        kinds = "file, folder or table" if maybe_table else "file or folder"
+        raise DataError(f"there is no such {kinds}: check the name")
+    if not files:
+        raise DataError("it holds no data files (Spark ignores names that start with _ or .)")
+    return _choose_files(spark, path, files, given)
+
+
+def _choose_files(spark: SparkSession, path: str, files: list[str], given: str | None) -> Source:
+    by_format = defaultdict(list)
+    for file in files:
+        suffix = re.search(r"\.(\w+)(\.(gz|bz2|deflate|snappy|lz4|zstd?))?$", file.lower())
+        by_format[_FORMATS.get(suffix[1] if suffix else "")].append(file)
+    named = sorted(filter(None, by_format))
+    if len(named) > 1 and not given:
+        raise DataError(
+            f"it holds {' and '.join(named)} files: choose with a glob or with "
+            f"{setting('format', named[0])}"
+        )
+    chosen = by_format.get(given or min(named, default=None)) or files
+    ignored = tuple(sorted(set(files) - set(chosen)))
+    head = next((h.data for file in chosen if (h := read_head(spark, file, 4096)).data), b"")
+    if not head.strip():
+        raise DataError("it is empty: export the data again")
+    for signature, problem in _UNREADABLE.items():
+        if re.match(signature, head):
+            raise DataError(problem)
+    return Source(given or _sniff_format(head, named), path, tuple(chosen), ignored)
+
+
+def _sniff_format(head: bytes, named: list[str]) -> str:
+    for signature, name in _SIGNATURES.items():
+        if re.match(signature, head):
+            return name
+    if named:
+        return named[0]
+    text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
+    return "json" if re.match(rb'\s*(\[\s*)?\{\s*"', text) else "csv"
+
+
+def _list_files(spark: SparkSession, path: str) -> list[str] | None:
+    from pyspark.errors import AnalysisException
+
+    reader = spark.read.format("binaryFile").option("recursiveFileLookup", True)
+    if not re.search(r"[][{}*?]", path) and _is_classic(spark) and not _exists(spark, path):
+        return None  # asking Spark would log a Java stack
+    try:
+        return sorted(map(unquote, reader.load(path).inputFiles()))
+    except AnalysisException as error:
+        if "PATH_NOT_FOUND" in str(error):
+            return None
+        raise
+
+
+def _is_classic(spark: SparkSession) -> bool:
+    return not type(spark).__module__.startswith("pyspark.sql.connect")
+
+
+def _hadoop(spark: Any, path: str) -> tuple[Any, Any, Any]:
+    settings = spark._jsparkSession.sessionState().newHadoopConf()
+    location = spark._jvm.org.apache.hadoop.fs.Path(path)
+    return location.getFileSystem(settings), location, settings
+
+
+def _exists(spark: SparkSession, path: str) -> bool:
+    if not _is_classic(spark):
+        return False
+    system, location, _ = _hadoop(spark, path)
+    return bool(system.exists(location))
+
+
+def parquet_schema(spark: SparkSession, file: str) -> str:
+    """The schema in Parquet's own notation, which can be had where Spark's cannot."""
+    if not _is_classic(spark):
+        return ""
+    _, location, settings = _hadoop(spark, file)
+    jvm: Any = spark._jvm
+    footer = jvm.org.apache.parquet.hadoop.ParquetFileReader.readFooter(settings, location)
+    return str(footer.getFileMetaData().getSchema().toString())
+
+
+def read_head(spark: SparkSession, file: str, size: int = HEAD_BYTES) -> Head:
+    """The first `size` bytes of `file`, decompressed."""
+    if not _is_classic(spark):
+        return _read_head_remotely(spark, file, size)
+    system, location, settings = _hadoop(spark, file)
+    jvm: Any = spark._jvm
+    codec = jvm.org.apache.hadoop.io.compress.CompressionCodecFactory(settings).getCodec(location)
+    stream = system.open(location)
+    try:
+        if codec is not None:
+            stream = codec.createInputStream(stream)
+        bounded = jvm.org.apache.commons.io.input.BoundedInputStream(stream, size + 1)
+        data = bytes(jvm.org.apache.commons.io.IOUtils.toByteArray(bounded))
+    finally:
+        stream.close()
+    return Head(data[:size], len(data) <= size)
+
+
+def _read_head_remotely(spark: SparkSession, file: str, size: int) -> Head:
+    """Spark Connect has no JVM to ask, but its text reader leaves the bytes of a line alone."""
+    most = 1000
+    lines = spark.read.text(escape_glob(file), lineSep="\n").limit(most)
+    rows = lines.selectExpr(f"substring(cast(value as binary), 1, {size + 1})").collect()
+    data = b"".join(bytes(row[0]) + b"\n" for row in rows)
+    return Head(data[:size], len(rows) < most and len(data) <= size)
+
+
+def read_lines(spark: SparkSession, file: str, size: int = HEAD_BYTES) -> Head:
+    """A head that is long enough to show several lines, however wide they are."""
+    while True:
+        head = read_head(spark, file, size)
+        breaks = max(head.data.count(b"\n"), head.data.count(b"\r"))
+        if head.complete or breaks >= 10 or (size >= MAX_LINE_BYTES and breaks):
+            return head
+        if size >= MAX_LINE_BYTES:
+            raise DataError(
+                f"its first line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB: "
+                "store wide features as one array column in Parquet"
+            )
+        size = min(8 * size, MAX_LINE_BYTES)

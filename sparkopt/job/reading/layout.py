@@ -1,0 +1,220 @@
+"""Finds the table in the head of a delimited file: separator, title lines and header."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise
+
+from sparkopt.errors import DataError
+from sparkopt.job.reading.census import BOOLEANS, MISSING
+from sparkopt.job.reading.dates import is_date
+from sparkopt.job.reading.names import check_width, counted, find_duplicate, fold, shown, tidy
+from sparkopt.job.reading.numbers import is_number
+from sparkopt.job.reading.options import ReadOptions, setting
+from sparkopt.job.reading.records import SPACES, Record, detect_escape, split_records
+
+SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "pipes"}
+_SAMPLE_ROWS = 200
+_NAMES_SETTING = setting("column_names", ["a", "b", "..."])
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    escape: str
+    names: tuple[str, ...]
+    """One for each field of a row; empty where the header has none."""
+    titles: tuple[str, ...]
+    """The records above the table, and `header` those that head it, as the file spells them."""
+    header: tuple[str, ...]
+    multiline: bool
+
+
+def detect_layout(text: str, options: ReadOptions, complete: bool = True) -> Layout:
+    """The layout of a file that starts with `text`, which is all of it if `complete`."""
+    lines = re.split(r"\r\n|\r|\n", text)
+    if not complete:
+        del lines[-1]
+    skip = options.skip_rows or 0
+    separator = options.separator
+    if lines and (declared := re.fullmatch(r'"?sep=(.)"?\W*', lines[0], re.IGNORECASE)):
+        separator, skip = separator or declared[1], max(skip, 1)
+    body = "".join(line + "\n" for line in lines[skip:])
+    escape = str((options.options or {}).get("escape") or detect_escape(body))
+    separator = separator or _detect_separator(body, escape)
+
+    records = list(split_records(body, separator, escape, line=skip + 1))
+    rows = [record for record in records[: 5 * _SAMPLE_ROWS] if record.filled]
+    if not rows:
+        raise DataError("it has no rows" + (f" below line {skip}" if skip else ""))
+    width = _usual_width(rows)
+    check_width(width)
+    multiline = any("\n" in r.text or (r.open_quote and not complete) for r in records)
+    if multiline and complete:
+        _check_quotes(records)
+
+    start = 0 if options.skip_rows is not None else _count_titles(rows, width, options)
+    table = rows[start : start + _SAMPLE_ROWS]
+    header = table[: _count_header_rows(table, options)]
+    return Layout(
+        separator,
+        escape,
+        names=_names(header, table[len(header) :], width, options),
+        titles=(*filter(str.strip, lines[:skip]), *(row.text for row in rows[:start])),
+        header=tuple(row.text for row in header),
+        multiline=multiline,
+    )
+
+
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or is_date(cell) or cell.lower() in BOOLEANS
+
+
+def _usual_width(rows: Sequence[Record]) -> int:
+    counts = Counter(len(row.cells) for row in rows)
+    # A table runs to the end of the file, whereas titles may outnumber the rows of a short one.
+    last = [len(row.cells) for row in rows[-3:]]
+    if len(rows) < 30 and len(last) == 3 and len(set(last)) == 1 and last[0] > max(counts) - 1:
+        return last[0]
+    return max(counts, key=lambda width: (counts[width], width > 1))
+
+
+def _detect_separator(text: str, escape: str) -> str:
+    def sample(separator: str) -> list[Record]:
+        records = islice(split_records(text, separator, escape), _SAMPLE_ROWS)
+        return [record for record in records if record.filled]
+
+    def fit(separator: str) -> float:
+        """Rows should be of one width, with no other separator left inside their cells."""
+        rows = sample(separator)
+        if not rows or (width := _usual_width(rows)) == 1:
+            return 0
+        cells = [cell for row in rows[:20] for cell in row.cells[:50]]
+        unsplit = sum(bool(re.search(r'[,;\t|"]', c)) and not is_number(c) for c in cells)
+        return sum(len(row.cells) == width for row in rows) / len(rows) - unsplit / len(cells) / 3
+
+    fits = {separator: fit(separator) for separator in SEPARATORS if separator in text}
+    if fits and max(fits.values()) > 0:
+        return max(fits, key=fits.__getitem__)
+    rows = sample(SPACES)
+    cells = [cell for row in rows[1:20] for cell in row.cells]
+    if rows and _usual_width(rows) > 1 and sum(map(is_number, cells)) > len(cells) / 2:
+        return SPACES
+    return ","
+
+
+def _check_quotes(records: Sequence[Record]) -> None:
+    """A quote left open would swallow the rows after it."""
+    for record in records:
+        if record.open_quote:
+            raise DataError(
+                f"line {record.line} opens a quote and never closes it ({shown(record.text)}): "
+                "close it, or write a quote inside a field as two"
+            )
+
+
+def _count_titles(rows: Sequence[Record], width: int, options: ReadOptions) -> int:
+    """How many of the first rows are titles, comments, export details or names of groups."""
+    extent = max(row.extent for row in rows if len(row.cells) == width)
+    headless = options.header is False or (options.column_names and not options.header)
+    count = 0
+    for index, (row, below) in enumerate(islice(pairwise(rows), _SAMPLE_ROWS // 2)):
+        fits = len(row.cells) == width
+        sparse = 2 * row.filled <= extent
+        if headless and (fits or not sparse):
+            break
+        above_names = below.filled >= extent - 1 and not any(map(_is_value, below.cells))
+        above_gap = below.line > row.line + row.text.count("\n") + 1
+        if (
+            (sparse and (row.extent < extent or (above_names and extent > 2)))
+            or (not fits and row.text.startswith(("#", "//")))
+            or (not fits and above_names and below.filled == extent)
+            or (row.extent < extent and above_gap and above_names)
+        ):
+            count = index + 1
+        elif row.extent >= extent:
+            break
+    return count
+
+
+def _votes(row: Record, body: Sequence[Record]) -> tuple[list[str], list[str]]:
+    """The words and the values that `row` has above columns of numbers, dates or booleans."""
+    words: list[str] = []
+    values: list[str] = []
+    for index, cell in enumerate(row.cells[:200]):
+        below = [r.cells[index] for r in body[:30] if index < len(r.cells)]
+        below = [value for value in below if value not in MISSING]
+        if cell not in MISSING and 2 * sum(map(_is_value, below)) > len(below):
+            (values if _is_value(cell) else words).append(cell)
+    return words, values
+
+
+def _counts_up(values: Sequence[str]) -> bool:
+    """Whether these are names after all: 2019, 2020, or 0, 1, 2 as pandas numbers its columns."""
+    if not all(re.fullmatch(r"[0-9]{1,5}", value) for value in values):
+        return False
+    first = int(values[0])
+    enough = 2 if 1900 <= first <= 2100 else 3 if first == 0 else 5
+    return len(values) >= enough and all(int(b) == int(a) + 1 for a, b in pairwise(values))
+
+
+def _is_header(first: Record, body: Sequence[Record], given: Sequence[str] | None) -> bool:
+    if given and list(map(fold, given)) == list(map(fold, first.cells)):
+        return True
+    body = [row for row in body if row.cells != first.cells]
+    words, values = _votes(first, body)
+    if words or values:
+        return len(words) > len(values) or (not given and _counts_up(values))
+    # Among columns of text, a name is a word that its column does not repeat.
+    repeated = any(a and a == b for r in body for a, b in zip(first.cells, r.cells, strict=False))
+    return not (given or repeated or all(map(_is_value, first.cells)))
+
+
+def _count_header_rows(table: Sequence[Record], options: ReadOptions) -> int:
+    if options.header is False or options.header_rows:
+        return options.header_rows or 0
+    first, *body = table
+    if not options.header and not _is_header(first, body, options.column_names):
+        if options.column_names:
+            return 0
+        raise DataError(
+            f"line {first.line} looks like data, not a header ({shown(first.text)}): name the "
+            f"{counted(len(first.cells), 'column')} with {_NAMES_SETTING}, number them with "
+            f"{setting('header', False)}, or insist with {setting('header', True)}"
+        )
+    if len(body) > 1 and body[0].cells != first.cells:
+        words, values = _votes(body[0], body[1:])
+        if len(words) > 1 and not values and not set(words) & set(options.missing or ()):
+            raise DataError(
+                f"line {body[0].line} looks like a second header row ({shown(body[0].text)}): "
+                f"leave it out with {setting('header_rows', 2)}, or take the names from it with "
+                f"{setting('skip_rows', body[0].line - 1)}"
+            )
+    return 1
+
+
+def _names(
+    header: Sequence[Record], body: Sequence[Record], width: int, options: ReadOptions
+) -> tuple[str, ...]:
+    extent = max((row.extent for row in body if len(row.cells) == width), default=0)
+    if options.column_names:
+        names, origin = list(options.column_names), "read.column_names"
+    elif header:
+        names, origin = list(header[0].cells), f"the header on line {header[0].line}"
+    else:
+        names, origin = [f"column_{number}" for number in range(1, extent + 1)], ""
+    names = list(map(tidy, names))
+    named = max((i for i, name in enumerate(names, 1) if name), default=0)
+    if len(names) < extent or (named > width and options.malformed != "fill"):
+        example = next((row for row in body if len(row.cells) == width), None)
+        if example:
+            cure = setting("malformed", "fill") if named > width else _NAMES_SETTING
+            raise DataError(
+                f"{origin} has {counted(len(names), 'name')} but line {example.line} has "
+                f"{counted(width, 'field')} ({shown(example.text)}): use {cure}, "
+                "or correct read.separator or read.skip_rows"
+            )
+    if twice := find_duplicate(filter(None, names)):
+        raise DataError(f"{origin} has {twice!r} twice: rename the columns with {_NAMES_SETTING}")
+    return (*names[:named], *[""] * (width - named))

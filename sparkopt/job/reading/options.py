@@ -1,0 +1,120 @@
+"""What a user can say about a file, and how a message tells them to say it."""
+
+import codecs
+import json
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+DAY_FIRST, MONTH_FIRST = "day-first", "month-first"
+
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+_CHOICES = {"decimal": (".", ","), "malformed": ("skip", "fill"), "totals": ("skip", "keep")}
+_TYPE_SPELLINGS = {
+    "bigint": r"(tiny|small|big)?int|integer|long|short|byte",
+    "double": r"double|float|number|decimal(\(.*\))?",
+    "boolean": r"bool(ean)?",
+    "date": r"date",
+    "timestamp": r"timestamp(_ntz)?",
+    "string": r"str(ing)?|text|(var)?char\(\d+\)",
+    "other": r"(array|map|struct)<.*>|binary|vector",
+}
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The keys of the config's `[read]` table. `None` means "detect it"."""
+
+    format: str | None = None
+    """csv, json, parquet, table, or any other format that the session has."""
+    separator: str | None = None
+    decimal: str | None = None
+    """The decimal mark. The other of "." and "," then groups thousands."""
+    encoding: str | None = None
+    header: bool | None = None
+    header_rows: int | None = None
+    """Rows in the header. The first holds the names, and the rest (units) are left out."""
+    skip_rows: int | None = None
+    """Lines above the table, empty ones included."""
+    column_names: Sequence[str] | None = None
+    missing: Sequence[str] | None = None
+    """Spellings of a missing value, in place of the usual ones. An empty cell is always one."""
+    date_format: str | None = None
+    """day-first, month-first, or a Spark datetime pattern."""
+    malformed: str | None = None
+    """Whether to "skip" rows that do not fit the table, or to "fill" short ones with nulls."""
+    totals: str | None = None
+    """Whether to "skip" or "keep" rows that start with the word "Total"."""
+    types: Mapping[str, str] | None = None
+    options: Mapping[str, str | int | float | bool] | None = None
+    """Passed to Spark's reader."""
+
+    def __post_init__(self) -> None:
+        self._check_kinds()
+        for key, choices in _CHOICES.items():
+            if getattr(self, key) not in (None, *choices):
+                self._refuse(key, " or ".join(map(repr, choices)))
+        for key, least in (("skip_rows", 0), ("header_rows", 1)):
+            value = getattr(self, key)
+            if value is not None and (type(value) is not int or value < least):
+                self._refuse(key, f"a whole number of at least {least}")
+        if self.header is False and self.header_rows:
+            self._refuse("header_rows", "left out when read.header is false")
+        if self.separator is not None:
+            self._set("separator", _SEPARATOR_NAMES.get(self.separator, self.separator))
+            if re.search(r'["\r\n]', self.separator):
+                self._refuse("separator", "free of quotes and line breaks")
+        if self.encoding is not None:
+            try:
+                "".encode(codecs.lookup(self.encoding).name)
+            except LookupError:
+                self._refuse("encoding", "a known encoding such as utf-8 or windows-1252")
+        for column, spelling in (self.types or {}).items():
+            if plain_type(str(spelling)) is None:
+                raise ValueError(
+                    f"read.types.{column} must be one of "
+                    f"{', '.join(list(_TYPE_SPELLINGS)[:-1])}, not {spelling!r}"
+                )
+
+    def _check_kinds(self) -> None:
+        for key in ("format", "separator", "encoding", "date_format"):
+            value = getattr(self, key)
+            if value is not None and not (isinstance(value, str) and value):
+                self._refuse(key, "text")
+        if not isinstance(self.header, bool | None):
+            self._refuse("header", "true or false")
+        for key in ("types", "options"):
+            if not isinstance(getattr(self, key), Mapping | None):
+                self._refuse(key, "a table of names and values")
+        for key in ("column_names", "missing"):
+            value = getattr(self, key)
+            if value is not None:
+                items = value if isinstance(value, list | tuple) else str(value).split(",")
+                self._set(key, tuple(str(item).strip() for item in items))
+
+    def _set(self, key: str, value: object) -> None:
+        object.__setattr__(self, key, value)
+
+    def _refuse(self, key: str, expected: str) -> None:
+        raise ValueError(f"read.{key} must be {expected}, not {getattr(self, key)!r}")
+
+
+def plain_type(spelling: str) -> str | None:
+    """The type that text is read as for `spelling`: "int" gives "bigint", an array "other"."""
+    name = re.sub(rf":({DAY_FIRST}|{MONTH_FIRST})$", "", spelling.strip().lower())
+    return next((t for t, known in _TYPE_SPELLINGS.items() if re.fullmatch(known, name)), None)
+
+
+def setting(key: str, value: object) -> str:
+    """The argument that sets `read.<key>`, ready to paste into a shell."""
+    if isinstance(value, str) and re.fullmatch(r"[.,;|]", value):
+        return f'--set read.{key}="{value}"'
+    bare = isinstance(value, str) and re.fullmatch(r"[a-zA-Z][\w-]*", value)
+    text = value if bare else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return "--set " + shlex.quote(f"read.{key}={text}")
+
+
+def type_setting(column: str, type_name: str) -> str:
+    bare = re.fullmatch(r"[\w-]+", column, re.ASCII)
+    return setting(f"types.{column if bare else json.dumps(column, ensure_ascii=False)}", type_name)

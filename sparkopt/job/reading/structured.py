@@ -1,0 +1,157 @@
+"""Sources that bring their own types: JSON, Parquet, catalog tables and the rest."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from sparkopt.errors import DataError
+from sparkopt.job.reading import sql
+from sparkopt.job.reading.census import DATA, EMPTY, MALFORMED, Census, Rows, take_census
+from sparkopt.job.reading.columns import family_of
+from sparkopt.job.reading.encoding import UTF_8, Encoding, detect_encoding
+from sparkopt.job.reading.files import Source, escape_glob, parquet_schema, read_head
+from sparkopt.job.reading.names import check_width, counted, find_duplicate, fold, shown, tidy
+from sparkopt.job.reading.options import ReadOptions, plain_type, setting
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+
+_CORRUPT = "_corrupt_record"
+_ONE_PER_LINE = "write one record per line, or one array of records"
+
+
+def read_typed(spark: SparkSession, source: Source, options: ReadOptions) -> tuple[Rows, Census]:
+    """Columns keep their types, unless `read.types` asks for another kind of value."""
+    if source.format == "table":
+        frame = source.reader(spark, options).table(source.path)
+        note = "A table of the catalog."
+    else:
+        # Without merging, a column that the first file lacks would vanish.
+        merge = {"mergeSchema": True} if source.format in ("parquet", "orc") else {}
+        paths = list(map(escape_glob, source.files)) or [source.path]
+        try:
+            frame = source.reader(spark, options, **merge).load(paths if paths[1:] else paths[0])
+        except Exception as error:
+            _name_illegal_column(spark, source, error)
+            raise
+        note = f"{source.format.capitalize()}, with its own types."
+    rows = _rows(frame, frame.columns, options, note, None)
+    return rows, take_census(rows, options) if rows.text else Census()
+
+
+def _name_illegal_column(spark: SparkSession, source: Source, error: Exception) -> None:
+    """Spark's message about a Parquet type that it lacks does not say which column has it."""
+    illegal = re.search(r"Parquet type[\w ]*: \w+ (\(.*?\))\.", str(error))
+    for file in source.files[:100] if illegal else ():
+        # Top-level fields are indented by two spaces, and a nested one follows its parent.
+        for field in re.split(r"\n  (?=\w)", parquet_schema(spark, file)):
+            column = re.match(r"\w+ \S+ (.+?)(?: \([A-Z].*\))?(?: = \d+)?(?:;| \{)", field)
+            if illegal and column and illegal[1] in field:
+                raise DataError(
+                    f"column {column[1]!r} has the Parquet type {illegal[1][1:-1]}, which Spark "
+                    "cannot read: save it with another type, such as float32"
+                )
+
+
+def read_json(spark: SparkSession, source: Source, options: ReadOptions) -> tuple[Rows, Census]:
+    head = next(h for file in source.files if (h := read_head(spark, file)).data)
+    encoding = detect_encoding(head.data, options.encoding)
+    text = encoding.decode(head.data).strip()
+    array = text.startswith("[") and not re.match(r"\[.*\]\s*\n\s*\[", text)
+    keys = _first_keys(text, array)
+
+    frame = _load_json(spark, source, options, encoding, array)
+    if not set(frame.columns) - {_CORRUPT}:
+        raise DataError(f"it has no valid JSON records (it starts {shown(text)}): {_ONE_PER_LINE}")
+    # Spark sorts the keys; people expect the order of the file.
+    names = sorted(set(frame.columns) - {_CORRUPT}, key=lambda n: (keys.get(n, len(keys)), n))
+    note = f"{'A JSON array' if array else 'JSON lines'} in {encoding}."
+    rows = _rows(frame, names, options, note, encoding)
+    census = take_census(rows, options)
+    if census.count(MALFORMED) and options.malformed != "skip":
+        raise DataError(
+            f"it has {counted(census.count(MALFORMED), 'record')} of invalid JSON, such as "
+            f"{shown(census.rows[MALFORMED].first)}: leave such records out with "
+            f"{setting('malformed', 'skip')}"
+        )
+    return rows, census
+
+
+def _first_keys(text: str, array: bool) -> dict[str, int]:
+    """The keys of the first record. Refuses the layouts of which Spark would read only a part."""
+    start = max(text.find("{"), 0)
+    try:
+        record, end = json.JSONDecoder().raw_decode(text, start)
+    except (ValueError, RecursionError):
+        return {}  # Spark will say which records are invalid
+    if not isinstance(record, dict):
+        return {}
+    check_width(len(record))
+    rest = text[end:]
+    if not array:
+        if "\n" in text[start:end] or re.match(r"[ \t,]*\{", rest):
+            raise DataError(f"its JSON objects are not one to a line: {_ONE_PER_LINE}")
+        nested = [isinstance(value, dict) for value in record.values()]
+        tables = [
+            v for v in record.values() if isinstance(v, list) and v and isinstance(v[0], dict)
+        ]
+        if not rest and (tables or all(nested)):
+            raise DataError(f"it is one JSON object that wraps the data: {_ONE_PER_LINE}")
+    return {key: place for place, key in enumerate(record)}
+
+
+def _load_json(
+    spark: SparkSession, source: Source, options: ReadOptions, encoding: Encoding, array: bool
+) -> DataFrame:
+    settings: dict[str, Any] = {"allowComments": True, "columnNameOfCorruptRecord": _CORRUPT}
+    files = list(map(escape_glob, source.files))
+    if encoding.wide and not array:
+        # Only the CSV reader can cut UTF-16 into lines, and only the JVM parses a frame as JSON.
+        lines = spark.read.csv(
+            files, "line string", sep="\x1f", quote="", encoding=encoding.charset, multiLine=True
+        )
+        jvm: Any = spark._jvm
+        strings = getattr(lines._jdf, "as")(jvm.org.apache.spark.sql.Encoders.STRING())
+        reader = source.reader(spark, options, **settings)
+        return reader._df(reader._jreader.json(strings))
+    if encoding != UTF_8 and not encoding.wide:
+        settings |= {"encoding": encoding.charset} | ({} if array else {"lineSep": "\n"})
+    return source.reader(spark, options, multiLine=array, **settings).load(files)
+
+
+def _rows(
+    frame: DataFrame,
+    names: Sequence[str],
+    options: ReadOptions,
+    note: str,
+    json_encoding: Encoding | None,
+) -> Rows:
+    check_width(len(names))
+    if twice := find_duplicate(names):
+        raise DataError(f"it has the column {twice!r} twice, ignoring case: rename one")
+    requested = {fold(name): plain_type(kind) for name, kind in (options.types or {}).items()}
+    fields = {name: (f"_f{i}", plain_type(kind)) for i, (name, kind) in enumerate(frame.dtypes)}
+    cells, text = [], []
+    for place, name in enumerate(names):
+        cell, kind = fields[name]
+        wanted = requested.get(fold(name))
+        retyped = wanted and kind not in (None, "other") and family_of(wanted) != family_of(kind)
+        if json_encoding and kind == "string":
+            cell, retyped = json_encoding.restore(cell), True
+        if retyped:
+            text.append(place)
+        cells.append(f"{f'string({cell})' if retyped else cell} as c{place}")
+
+    status, raw = f"'{DATA}'", "''"
+    if json_encoding and _CORRUPT in fields:
+        raw = fields[_CORRUPT][0]
+        # Spark refuses a query that reads this column alone, so the test names a second one.
+        valid = f"{raw} is null or ({fields[names[0]][0]} is null and {raw} = '')"
+        remark = sql.matches(raw, r"\s*(?:```\w*|//.*)\s*")
+        status = sql.case([(valid, status), (remark, f"'{EMPTY}'")], f"'{MALFORMED}'")
+    frame = frame.toDF(*(f"_f{i}" for i in range(len(frame.columns))))
+    frame = frame.selectExpr(f"{status} as status", f"{raw} as raw", *cells)
+    return Rows(frame, list(map(tidy, names)) if json_encoding else names, text, [note])

@@ -1,0 +1,202 @@
+"""From a path or a table's name to a typed DataFrame, with an account of how it was read."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from sparkopt.errors import DataError
+from sparkopt.job.reading import sql
+from sparkopt.job.reading.census import (
+    ABSENT,
+    DECOMPOSED,
+    EMPTY,
+    MALFORMED,
+    PLACEHOLDER,
+    TOTAL,
+    Census,
+    Rows,
+    kept,
+    missing_spellings,
+    trimmed,
+)
+from sparkopt.job.reading.columns import Conversion, TextColumn, choose_conversions
+from sparkopt.job.reading.delimited import read_delimited
+from sparkopt.job.reading.encoding import WINDOWS_1252, mixed_encodings
+from sparkopt.job.reading.files import Source, locate
+from sparkopt.job.reading.names import counted, find_duplicate, fold, listed
+from sparkopt.job.reading.options import ReadOptions, plain_type, setting
+from sparkopt.job.reading.structured import read_json, read_typed
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+
+_READERS = {"csv": read_delimited, "json": read_json}
+_CSV_ONLY = ("separator", "header", "header_rows", "skip_rows", "column_names", "totals")
+_TEXT_ONLY = ("encoding", "malformed", "missing", "decimal", "date_format")
+
+
+@dataclass(frozen=True)
+class Table:
+    frame: DataFrame
+    notes: list[str]
+    """How the source was read, a sentence each."""
+    types: dict[str, str]
+    """As `ReadOptions.types`, these make another file's columns agree with this one's."""
+
+    def describe(self, rows: int = 5) -> str:
+        """The notes, then a line for each column with its type and its first values."""
+        cells = [f"left(string(c{place}), 25)" for place in range(len(self.frame.columns))]
+        numbered = self.frame.limit(rows).toDF(*(f"c{place}" for place in range(len(cells))))
+        try:
+            sample = numbered.selectExpr(*cells).collect()
+        except _spark_errors() as error:
+            raise DataError(f"Cannot read the rows: {_cause(error)}") from None
+        lines = [["column", "type", *(f"row {number + 1}" for number in range(len(sample)))]]
+        for place, (name, kind) in enumerate(self.frame.dtypes):
+            lines.append([name, _brief(kind), *(_brief(row[place]) for row in sample)])
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        grid = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+        return "\n".join([*self.notes, "", *grid])
+
+
+def _brief(text: str | None) -> str:
+    text = "null" if text is None else re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+    return text if len(text) <= 24 else text[:21] + "..."
+
+
+def read_table(spark: SparkSession, source: str, options: ReadOptions | None = None) -> Table:
+    """Reads a file, folder, glob, URI or catalog table.
+
+    Raises:
+        DataError: in one line, with the cause and the option that settles it.
+    """
+    options = options or ReadOptions()
+    try:
+        located = locate(spark, str(source), options)
+        rows, census = _read_rows(spark, located, options)
+        notes = [*rows.notes, *located.notes(), *_unused(located, rows, options)]
+        return _type_rows(rows, census, options, notes)
+    except DataError as error:
+        raise DataError(f"Cannot read {source}: {error}") from None
+    except _spark_errors() as error:
+        raise DataError(f"Cannot read {source}: {_cause(error)}") from None
+
+
+def _spark_errors() -> tuple[type[Exception], ...]:
+    from py4j.protocol import Py4JJavaError
+    from pyspark.errors import PySparkException
+
+    return Py4JJavaError, PySparkException
+
+
+def _cause(error: Exception) -> str:
+    """The innermost message of a Java exception, without its stack."""
+    java = getattr(error, "java_exception", None) or getattr(error, "_origin", None)
+    text = str(error)
+    if absent := re.search(r"Failed to find (?:the )?data source: (\w+)", text):
+        return f"this Spark session has no {absent[1]} reader: add its package with --packages"
+    if "legacy.javaCharsets" in text or "INVALID_PARAMETER_VALUE.CHARSET" in text:
+        return "Spark reads this encoding only with --conf spark.sql.legacy.javaCharsets=true"
+    while java is not None:
+        text, java = java.getMessage() or text, java.getCause()
+    return re.sub(r" SQLSTATE: \w+", "", text.strip().partition("\n")[0])[:400]
+
+
+def _read_rows(spark: SparkSession, source: Source, options: ReadOptions) -> tuple[Rows, Census]:
+    read = _READERS.get(source.format, read_typed)
+    rows, census = read(spark, source, options)
+    garbled = census.garbled()
+    if garbled and source.format in _READERS and options.encoding is None:
+        # The head was plain ASCII, or the file really holds replacement characters.
+        text = f"concat_ws('', {', '.join(f'c{place}' for place in rows.text)})"
+        other_letters = sql.literal(r"[^\x00-\x7f\ufffd]")
+        if not rows.frame.where(f"{text} rlike {other_letters}").isEmpty():
+            raise mixed_encodings(garbled)
+        return read(spark, source, replace(options, encoding=WINDOWS_1252.codec))
+    return rows, census
+
+
+def _unused(source: Source, rows: Rows, options: ReadOptions) -> list[str]:
+    keys = () if source.format == "csv" else _CSV_ONLY if rows.text else _CSV_ONLY + _TEXT_ONLY
+    unused = [key for key in keys if getattr(options, key) is not None]
+    return [f"read.{key} has no effect on this source." for key in unused]
+
+
+def _type_rows(rows: Rows, census: Census, options: ReadOptions, notes: list[str]) -> Table:
+    if census.rows:
+        notes += _row_notes(census, options)
+    # A separator at the end of each line makes a column with neither a name nor values.
+    names = {
+        place: name or f"column_{place + 1}"
+        for place, name in enumerate(rows.names)
+        if name or any(group.shape != ABSENT for group in census.columns[place])
+    }
+    if twice := find_duplicate(names.values()):
+        raise DataError(f"it has the column {twice!r} twice: rename one with read.column_names")
+    requested = {fold(name): kind for name, kind in (options.types or {}).items()}
+    columns = {
+        place: TextColumn(name, f"c{place}", census.columns[place], requested.get(fold(name)))
+        for place, name in names.items()
+        if place in rows.text
+    }
+    conversions = choose_conversions(columns, options, rows.decimal)
+    notes += _column_notes(columns, conversions)
+    present = set(map(fold, names.values()))
+    if absent := [name for name in options.types or {} if fold(name) not in present]:
+        notes.append(f"read.types names columns that are not here: {listed(absent)}.")
+
+    frame = rows.frame.where(sql.is_in("status", kept(options)))
+    frame = frame.selectExpr(
+        *(f"{_cleaned(columns[p], options)} as c{p}" if p in columns else f"c{p}" for p in names)
+    ).selectExpr(*(f"{conversions[p].sql} as c{p}" if p in columns else f"c{p}" for p in names))
+    frame = _compose_accents(frame, list(columns.values())).toDF(*names.values())
+    types = {name: kind for name, kind in frame.dtypes if plain_type(kind)}
+    types |= {names[place]: conversion.type for place, conversion in conversions.items()}
+    return Table(frame, notes, types)
+
+
+def _cleaned(column: TextColumn, options: ReadOptions) -> str:
+    text = trimmed(column.cell)
+    return f"if({sql.is_in(text, missing_spellings(options))}, null, {text})"
+
+
+def _compose_accents(frame: DataFrame, columns: Sequence[TextColumn]) -> DataFrame:
+    """macOS stores é as two characters. Spark SQL cannot join them, so Python does, if it must."""
+    from pyspark.sql.functions import udf
+
+    cells = [c.cell for c in columns if any(group.variant == DECOMPOSED for group in c.groups)]
+    if not cells:
+        return frame
+    compose = udf(lambda text: text and unicodedata.normalize("NFC", text), "string")
+    return frame.withColumns({cell: compose(cell) for cell in cells})
+
+
+def _row_notes(census: Census, options: ReadOptions) -> list[str]:
+    count = census.count(*kept(options))
+    if not count:
+        cure = f"if the first line is data, use {setting('header', False)}"
+        raise DataError(f"it has no rows of data: export it again or, {cure}")
+    notes = [f"{counted(count, 'row')}."]
+    for status in (EMPTY, MALFORMED, TOTAL):
+        if census.count(status) and status not in kept(options):
+            notes.append(f"Left out {counted(census.count(status), status + ' row')}.")
+    return notes
+
+
+def _column_notes(columns: dict[int, TextColumn], conversions: dict[int, Conversion]) -> list[str]:
+    remarks = defaultdict(list)
+    for place, column in columns.items():
+        as_text = conversions[place].type == "string"
+        missing = column.having({ABSENT} if as_text else {ABSENT, PLACEHOLDER})
+        if missing:
+            spellings = ", ".join(repr(g.variant) if g.variant else "empty" for g in missing)
+            count = counted(sum(group.size for group in missing), "missing value")
+            remarks[f"{count} ({spellings})"].append(column.name)
+        for note in conversions[place].notes:
+            remarks[note].append(column.name)
+    return [f"{listed(names)}: {remark}." for remark, names in remarks.items()]
