@@ -54,6 +54,4 @@ def __getattr__(name: str) -> Any:
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != "pyspark":
             raise
-        raise ImportError(
-            f'sparkopt.{name} needs pyspark: pip install "sparkopt[spark]"'
-        ) from None
+        raise ImportError(f'sparkopt.{name} needs pyspark: pip install "sparkopt[spark]"') from None

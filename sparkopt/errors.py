@@ -31,3 +31,10 @@ class WorkerError(SparkOptError):
 
 class NonFiniteError(SparkOptError):
     """The loss or a gradient became NaN or infinite."""
+
+
+def missing_module(name: str) -> ClusterError:
+    return ClusterError(
+        f"The executors cannot import the module {name!r}; install it on every node, or ship it "
+        "with --py-files or SparkContext.addPyFile."
+    )

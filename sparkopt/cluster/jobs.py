@@ -1,0 +1,127 @@
+"""The Spark jobs of one fit: named, cancellable together, and failing with their real cause."""
+
+import re
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from py4j.protocol import Py4JJavaError
+from pyspark import SparkContext
+from pyspark.errors import PySparkException
+
+from sparkopt.cluster.tasks import TaskFault
+from sparkopt.errors import (
+    ClusterError,
+    DataError,
+    SparkOptError,
+    WorkerLostError,
+    WorkerTimeoutError,
+    missing_module,
+)
+
+_LOSS = re.compile(
+    r"ExecutorLostFailure|FetchFailed|Checkpoint block|CHECKPOINT_RDD_BLOCK|TaskResultLost"
+    r"|exited unexpectedly|Connection reset|Broken pipe|EOFException|Executor heartbeat timed out"
+    r"|Could not recover from a failed barrier|BarrierJobSlotsNumberCheckFailed|SPARK-24819"
+)
+_DESCRIPTION = "spark.job.description"
+
+
+class Jobs:
+    """Tags jobs rather than grouping them, so that a notebook's Cancel button keeps working."""
+
+    def __init__(self, context: SparkContext) -> None:
+        self.context = context
+        self.tag = f"sparkopt-{uuid.uuid4().hex}"
+
+    @contextmanager
+    def named(
+        self, description: str, *, timeout: float | None = None, reads_input: bool = False
+    ) -> Iterator[None]:
+        """Run the enclosed jobs under this name, and raise their failure as a SparkOptError."""
+        previous: Any = self.context.getLocalProperty(_DESCRIPTION)
+        self.context.setLocalProperty(_DESCRIPTION, f"sparkopt: {description}")
+        self.context.addJobTag(self.tag)
+        finished, expired = threading.Event(), threading.Event()
+        if timeout is not None:
+            threading.Thread(
+                target=self._watch, args=(timeout, finished, expired), daemon=True
+            ).start()
+        try:
+            yield
+        except (Py4JJavaError, PySparkException) as error:
+            if timeout is not None and expired.is_set():
+                raise timed_out(f"The job for {description}", timeout) from None
+            raise diagnose(error, reads_input) from None
+        finally:
+            finished.set()
+            self.context.removeJobTag(self.tag)
+            self.context.setLocalProperty(_DESCRIPTION, previous)
+
+    def in_background(self, work: Callable[[], None]) -> threading.Thread:
+        """Run jobs on a thread that inherits this one's job group and scheduler pool."""
+        scala_context: Any = self.context._jsc.sc()
+        properties = scala_context.getLocalProperties().clone()
+
+        def run() -> None:
+            scala_context.setLocalProperties(properties)
+            work()
+
+        thread = threading.Thread(target=run, name=self.tag, daemon=True)
+        thread.start()
+        return thread
+
+    def cancel(self) -> None:
+        """Cancel our jobs, and give their tasks a few seconds to die."""
+        self.context.cancelJobsWithTag(self.tag)
+        deadline = time.monotonic() + 10
+        while self.running_tasks() and time.monotonic() < deadline:
+            time.sleep(0.1)
+
+    def running_tasks(self) -> int:
+        """The live tasks of our latest job."""
+        scala_context: Any = self.context._jsc.sc()
+        latest = max(scala_context.statusTracker().getJobIdsForTag(self.tag), default=None)
+        tracker = self.context.statusTracker()
+        job = None if latest is None else tracker.getJobInfo(latest)
+        stages = map(tracker.getStageInfo, job.stageIds if job else [])
+        return sum(stage.numActiveTasks for stage in stages if stage)
+
+    def _watch(self, timeout: float, finished: threading.Event, expired: threading.Event) -> None:
+        while not finished.wait(timeout):
+            if self.running_tasks():  # waiting for a busy slot is not a hang
+                expired.set()
+                self.cancel()
+                return
+
+
+def timed_out(who: str, timeout: float) -> WorkerTimeoutError:
+    return WorkerTimeoutError(
+        f"{who} made no progress for {timeout:g} s; look for a hang in the model or the "
+        "transform, or raise `timeout`."
+    )
+
+
+def diagnose(error: Exception, reads_input: bool = False) -> SparkOptError:
+    """The cause of a failed job, out of Spark's pages of JVM stack."""
+    text = str(error)
+    if fault := TaskFault.find(text):
+        return fault
+    if module := re.search(r"ModuleNotFoundError: No module named '([^']+)'", text):
+        return missing_module(module[1])
+    lines = [line.strip(": ") for line in text.splitlines() if not re.match(r"\s|$", line)]
+    lines = [line for line in lines if not line.startswith("An error occurred while calling")]
+    raised = [line for line in lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
+    in_python = [line for line in raised if not line.startswith(("org.", "java."))]
+    cause = (in_python or raised or lines or [type(error).__name__])[0][:400]
+    details = "\n".join(line for line in text.splitlines() if not line.startswith("\t"))
+    if "spark.driver.maxResultSize" in text:
+        return ClusterError(f"A result is too large; raise spark.driver.maxResultSize.\n{details}")
+    if not in_python and _LOSS.search(text):
+        return WorkerLostError(f"A worker or an executor was lost.\n{details}")
+    if reads_input:
+        return DataError(f"Spark could not compute the DataFrame: {cause}\n{details}")
+    return ClusterError(f"A Spark job failed: {cause}\n{details}")

@@ -1,0 +1,93 @@
+"""What a cluster offers, and whether that is enough, asked before any training starts."""
+
+import logging
+import pickle
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pyspark import Broadcast, SparkContext, TaskContext
+from pyspark.sql import DataFrame
+
+from sparkopt.errors import ClusterError, WorkerError, missing_module
+
+logger = logging.getLogger("sparkopt")
+
+_REGISTRATION_SECONDS = 20  # how long after its start an application may still be gaining executors
+
+
+def context_of(df: DataFrame) -> SparkContext:
+    if type(df).__module__.startswith("pyspark.sql.connect"):
+        raise ClusterError(
+            "Training needs RDDs, which a Spark Connect session lacks; unset spark.remote and use "
+            "classic Spark (on Databricks, dedicated access mode)."
+        )
+    if not isinstance(df, DataFrame):
+        raise ValueError(f"expected a Spark DataFrame, not {type(df).__name__}")
+    return df.sparkSession.sparkContext
+
+
+def is_enabled(context: SparkContext, key: str) -> bool:
+    return str(context.getConf().get(key, "false")).strip().lower() == "true"
+
+
+def task_slots(context: SparkContext) -> int:
+    """How many tasks the live executors can run at once, busy or not."""
+    scala_context: Any = context._jsc.sc()
+    profile = scala_context.resourceProfileManager().defaultResourceProfile()
+    return scala_context.maxNumConcurrentTasks(profile)
+
+
+def await_slots(context: SparkContext, wanted: int, seconds: float | None = None) -> int:
+    """The slots once there are `wanted`, or after `seconds`; by default, once start-up is over."""
+    if seconds is None:
+        seconds = context.startTime / 1000 + _REGISTRATION_SECONDS - time.time()
+    fixed = context.master.partition("[")[0] == "local"
+    deadline = time.monotonic() + (0 if fixed else seconds)
+    while (slots := task_slots(context)) < wanted and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return slots
+
+
+def check_result_size(context: SparkContext, size: int) -> None:
+    jvm: Any = context._jvm
+    setting = context.getConf().get("spark.driver.maxResultSize", "1g")
+    limit = jvm.org.apache.spark.util.Utils.byteStringAsBytes(setting)
+    if 0 < limit < size:
+        raise ClusterError(
+            f"This model returns about {size / 2**20:.0f} MiB to the driver in one job, more than "
+            f"spark.driver.maxResultSize={setting}; raise it to {(size >> 20) + 1}m or more, or "
+            'use engine="barrier".'
+        )
+
+
+def probe_executors(context: SparkContext, program: Broadcast, tasks: int) -> None:
+    """Have the executors load the pickled program, which also warms their Python workers."""
+
+    # Nested, so that it travels by value and can report that sparkopt itself is missing.
+    def load(records: Iterable[Any]) -> Iterator[tuple[str, str]]:
+        list(records)
+        try:
+            from sparkopt.cluster.tasks import run_task
+            from sparkopt.worker.device import assigned_gpu, cuda_is_usable
+
+            pickle.loads(program.value)
+        except ModuleNotFoundError as error:
+            yield "missing", error.name or str(error)
+        except Exception as error:
+            yield "failed", f"{type(error).__name__}: {error}"
+        else:
+            if assigned_gpu(TaskContext.get()) is not None and not cuda_is_usable():
+                yield "no cuda", ""
+            yield from run_task(lambda *_: (), 0, ())
+
+    findings = dict(context.parallelize([], tasks).mapPartitions(load).collect())
+    if "missing" in findings:
+        raise missing_module(findings["missing"])
+    if "failed" in findings:
+        raise WorkerError(
+            f"{findings['failed']}\nThe executors could not load the model; give them the same "
+            "packages as the driver."
+        )
+    if "no cuda" in findings:
+        logger.warning("Spark assigns GPUs, but torch on the executors has no CUDA; using the CPU.")

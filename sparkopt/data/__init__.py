@@ -1,0 +1,1 @@
+"""From a DataFrame to checked batches in an order that no cluster can change."""

@@ -1,0 +1,173 @@
+"""Evaluate a DataFrame once, check it, and deal its rows to workers in `Order`.
+
+The first pass packs the rows and shuffles them into buckets of adjacent hashes. The driver sees
+only each bucket's count, which turns a row's place in its bucket into its rank. The second pass
+cuts each bucket into pieces addressed to a worker and a chunk.
+"""
+
+import logging
+import pickle
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial, reduce
+
+import numpy as np
+import pyarrow as pa
+from pyspark import RDD
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from sparkopt.cluster import frames
+from sparkopt.data.census import Census, Fingerprint
+from sparkopt.data.columns import Shapes, group_indices, input_shapes, inspect, pack
+from sparkopt.data.order import Order
+from sparkopt.data.selection import Selection
+from sparkopt.data.spool import Spool, concatenate, from_blob, to_blob
+from sparkopt.errors import DataError
+
+logger = logging.getLogger("sparkopt")
+
+_MOST_BUCKETS = 2048
+_DEAL_BYTES = 16 << 20  # rows held in memory at a time while dealing a bucket
+
+SAVE_FIRST = "save the DataFrame (for example as Parquet) and train on the saved copy"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a DataFrame."""
+
+    selection: Selection
+    floats: str
+    batch_size: int
+    seed: int
+    skip_invalid: bool
+    has_transform: bool
+
+
+class Dataset:
+    """The valid rows of a DataFrame, held in Spark's shuffle files until `owner` closes."""
+
+    def __init__(self, df: DataFrame, name: str, reading: Reading, owner: ExitStack) -> None:
+        self.name = name
+        batches = _hashed_batches(df, reading)
+        context = batches.context
+        count = min(max(batches.getNumPartitions(), context.defaultParallelism), _MOST_BUCKETS)
+        # One more partition than buckets carries the census, so that it is read without the rows.
+        self._shuffled = frames.deliver(batches, partial(_bucket, reading, count), count + 1)
+        frames.own_shuffle(self._shuffled, owner)
+        censuses = frames.select(self._shuffled, [count])
+        census = pickle.loads(frames.apply(censuses, _merge_censuses).collect()[0])
+        self._shapes, faults = census.verdict(name, reading.selection.columns, reading.skip_invalid)
+        self._buckets = [census.buckets.get((self._shapes, i), Fingerprint()) for i in range(count)]
+        self.fingerprint = reduce(Fingerprint.plus, self._buckets)
+        self.skipped_rows = census.rows - self.fingerprint.rows
+        self.order = Order.of(
+            self.fingerprint.rows,
+            census.total_bytes[self._shapes],
+            reading.batch_size,
+            reading.seed % 2**64,
+        )
+        self.input_shapes = census.input_shapes[self._shapes]
+        if self.skipped_rows:
+            logger.warning("Skipped %d rows of the %s data: %s.", self.skipped_rows, name, faults)
+
+    def pieces(self, workers: int) -> RDD:
+        """An RDD of (worker, chunk, blob), for an engine to deliver."""
+        dealer = _Dealer(self.name, self.order, self._shapes, self._buckets, workers)
+        return frames.pipe(frames.select(self._shuffled, range(len(self._buckets))), dealer.deal)
+
+
+def _hashed_batches(df: DataFrame, reading: Reading) -> RDD:
+    """The selected columns and their hash, as Arrow batches."""
+    indices = reading.selection.locate(df.schema, reading.has_transform)
+    # Plain names, since Spark reads a dot as a path into a struct.
+    names = [f"c{index}" for index in range(len(df.columns))]
+    used = [names[index] for index in indices]
+    selected = df.toDF(*names).select(
+        *(F.col(name).alias(f"u{position}") for position, name in enumerate(used)),
+        F.xxhash64(F.lit(reading.seed).cast("long"), *used).alias("hash"),
+    )
+    return frames.arrow_batches(selected)
+
+
+def _bucket(
+    reading: Reading, count: int, _: int, batches: Iterable[pa.RecordBatch]
+) -> Iterator[tuple[int, bytes]]:
+    census = Census()
+    for batch in filter(len, batches):
+        columns = dict(zip(reading.selection.columns, batch.columns[:-1], strict=True))
+        found = inspect(columns, reading.selection, reading.floats)
+        census.rows += len(batch)
+        census.faults.update({fault: int(mask.sum()) for fault, mask in found.faults.items()})
+        for shapes, rows in found.valid_rows_by_shape():
+            census.total_bytes[shapes] += int(found.row_bytes[rows].sum())
+            hashes = batch.columns[-1].to_numpy().view(np.uint64)[rows]
+            packed = _keyed(pack(columns, rows, shapes, reading.selection, reading.floats), hashes)
+            census.input_shapes[shapes] = input_shapes(packed.schema, reading.floats)
+            buckets = (hashes >> np.uint64(32)).astype(np.int64) * count >> 32
+            for bucket, members in group_indices(buckets):
+                census.record(shapes, bucket, Fingerprint.of(hashes[members]))
+                yield bucket, frames.labelled(shapes, to_blob(packed.take(members)))
+    yield count, pickle.dumps(census)
+
+
+def _merge_censuses(_: int, censuses: Iterable[bytes]) -> Iterator[bytes]:
+    yield pickle.dumps(reduce(Census.merge, map(pickle.loads, censuses), Census()))
+
+
+def _keyed(batch: pa.RecordBatch, keys: np.ndarray) -> pa.RecordBatch:
+    """The batch with its last column, "key", set to `keys`."""
+    fields = [field for field in batch.schema if field.name != "key"]
+    key = pa.array(keys)
+    schema = pa.schema([*fields, pa.field("key", key.type)])
+    return pa.RecordBatch.from_arrays([*batch.columns[: len(fields)], key], schema=schema)
+
+
+@dataclass(frozen=True)
+class _Dealer:
+    name: str
+    order: Order
+    shapes: Shapes
+    buckets: list[Fingerprint]
+    workers: int
+
+    def deal(self, bucket: int, arrivals: Iterable[bytes]) -> Iterator[tuple[int, int, bytes]]:
+        with closing(Spool()) as spool:
+            hashes = [np.empty(0, np.uint64)]
+            for shapes, blob in map(frames.unlabelled, arrivals):
+                if shapes == self.shapes:
+                    spool.add(bucket, blob)
+                    hashes.append(from_blob(blob).column("key").to_numpy().copy())
+            ranks = self._rank(bucket, np.concatenate(hashes))
+            for rows in _bundles(spool.read(bucket)):
+                lanes, chunks, keys = self.order.place(ranks[: len(rows)])
+                rows, ranks = _keyed(rows, keys), ranks[len(rows) :]
+                for address, members in group_indices(chunks * self.workers + lanes % self.workers):
+                    chunk, worker = divmod(address, self.workers)
+                    yield worker, chunk, to_blob(rows.take(members))
+
+    def _rank(self, bucket: int, hashes: np.ndarray) -> np.ndarray:
+        if Fingerprint.of(hashes) != self.buckets[bucket]:
+            raise DataError(
+                f"The {self.name} data changed when Spark computed it again; {SAVE_FIRST}."
+            )
+        ranks = np.empty(len(hashes), np.int64)
+        ranks[np.argsort(hashes)] = np.arange(len(hashes))  # equal hashes are equal rows
+        ranks += sum(earlier.rows for earlier in self.buckets[:bucket])
+        return ranks
+
+
+def _bundles(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Join small batches, so that the pieces cut from them are not tiny."""
+    pending: list[pa.RecordBatch] = []
+    size = 0
+    for batch in batches:
+        pending.append(batch)
+        size += batch.nbytes
+        if size >= _DEAL_BYTES:
+            yield concatenate(pending)
+            pending, size = [], 0
+    if pending:
+        yield concatenate(pending)

@@ -1,0 +1,37 @@
+"""A worker's side of the order: from the pieces it was dealt to its share of each batch."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import pyarrow as pa
+
+from sparkopt.data.order import Order, Slot
+from sparkopt.data.spool import concatenate
+
+
+def assemble(pieces: Iterable[pa.RecordBatch]) -> pa.RecordBatch | None:
+    """Sort a worker's share of a chunk, whose pieces arrive in no fixed order."""
+    arrived = list(pieces)
+    if not arrived:
+        return None
+    rows = concatenate(arrived)
+    return rows.take(np.argsort(rows.column("key").to_numpy()))
+
+
+class Feed:
+    """Serves batches, holding one chunk at a time."""
+
+    def __init__(
+        self, order: Order, worker: int, workers: int, load: Callable[[int], pa.RecordBatch | None]
+    ) -> None:
+        self._order, self._worker, self._workers, self._load = order, worker, workers, load
+        self._held: tuple[int, int] | None = None
+
+    def batch(self, slot: Slot) -> pa.RecordBatch | None:
+        """This worker's rows of a global batch, or None if it has none."""
+        if self._held != (slot.epoch, slot.chunk):
+            self._held = (slot.epoch, slot.chunk)
+            self._chunk = self._load(slot.chunk)
+            self._indices = self._order.shuffle(*self._held, self._worker, self._workers)
+        indices = self._indices[slot.offset]
+        return self._chunk.take(indices) if self._chunk is not None and len(indices) else None

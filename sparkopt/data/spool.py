@@ -1,0 +1,67 @@
+"""Record batches as bytes, and a place on local disk for more of them than fit in memory."""
+
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+
+import pyarrow as pa
+
+
+def to_blob(batch: pa.RecordBatch) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return sink.getvalue().to_pybytes()
+
+
+def from_blob(blob: bytes | memoryview) -> pa.RecordBatch:
+    return pa.ipc.open_stream(pa.py_buffer(blob)).read_next_batch()
+
+
+def concatenate(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    if len(batches) == 1:
+        return batches[0]
+    columns = zip(*(batch.columns for batch in batches), strict=True)
+    arrays = [pa.concat_arrays(parts) for parts in columns]
+    return pa.RecordBatch.from_arrays(arrays, schema=batches[0].schema)
+
+
+def rebatch(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:
+    """The same rows in batches of `rows`, the last one shorter."""
+    pending: list[pa.RecordBatch] = []
+    missing = rows
+    for batch in batches:
+        while len(batch) >= missing:
+            yield concatenate([*pending, batch.slice(0, missing)])
+            pending, batch, missing = [], batch.slice(missing), rows
+        if len(batch):
+            pending.append(batch)
+            missing -= len(batch)
+    if pending:
+        yield concatenate(pending)
+
+
+class Spool:
+    """Blobs by key in a nameless file, which vanishes even if the process is killed."""
+
+    def __init__(self) -> None:
+        # Spark's scratch disks are usually far larger than the system's temporary folder.
+        scratch = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0]
+        self._file = tempfile.TemporaryFile(dir=scratch or None)  # noqa: SIM115
+        self._extents: defaultdict[Hashable, list[tuple[int, int]]] = defaultdict(list)
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._extents
+
+    def add(self, key: Hashable, blob: bytes | memoryview) -> None:
+        self._extents[key].append((self._file.seek(0, os.SEEK_END), len(blob)))
+        self._file.write(blob)
+
+    def read(self, key: Hashable) -> Iterator[pa.RecordBatch]:
+        for start, length in self._extents.get(key, []):
+            self._file.seek(start)
+            yield from_blob(self._file.read(length))
+
+    def close(self) -> None:
+        self._file.close()

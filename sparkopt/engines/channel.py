@@ -1,0 +1,151 @@
+"""The authenticated channel between the driver and its barrier workers.
+
+Nothing is unpickled from a connection until it has proved that it knows the run's random key.
+"""
+
+import os
+import queue
+import secrets
+import socket
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import Any, NamedTuple
+
+from sparkopt.errors import ClusterError
+from sparkopt.optim import wire
+
+_HANDSHAKE_SECONDS = 30
+_BEAT_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """What a worker needs to reach the hub."""
+
+    host: str
+    port: int
+    key: bytes
+
+
+class Event(NamedTuple):
+    rank: int
+    kind: str  # "joined", "beat", "reply", "fault", "cut off", "left", or the driver's own
+    content: Any = None
+
+
+def listen(host: str) -> socket.socket:
+    """A socket on a free port of this one address."""
+    family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+    return socket.create_server(address, family=family, backlog=1024)
+
+
+def _connection(stream: socket.socket) -> Connection:
+    stream.setblocking(True)
+    stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return Connection(os.dup(stream.fileno()))
+
+
+def _hang_up(stream: socket.socket) -> None:
+    with suppress(OSError):
+        stream.shutdown(socket.SHUT_RDWR)  # unlike `close`, this wakes a blocked thread
+    stream.close()
+
+
+class Hub:
+    """The driver's end. All that the workers say arrives in `events`."""
+
+    def __init__(self, bind_host: str, advertised_host: str) -> None:
+        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._server = listen(bind_host)
+        self.ticket = Ticket(
+            advertised_host, self._server.getsockname()[1], secrets.token_bytes(32)
+        )
+        self._streams: set[socket.socket] = set()
+        self._workers: dict[int, Connection] = {}
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
+
+    def send(self, rank: int, message: bytes) -> None:
+        with suppress(OSError):  # its reader reports that it left
+            self._workers[rank].send_bytes(message)
+
+    def close(self) -> None:
+        _hang_up(self._server)
+        self._acceptor.join(1)
+        for stream in list(self._streams):
+            _hang_up(stream)
+
+    def _accept(self) -> None:
+        while self._server.fileno() >= 0:
+            with suppress(OSError):
+                stream, _ = self._server.accept()
+                self._streams.add(stream)
+                # A thread each, so that a stray connection that says nothing holds up no worker.
+                threading.Thread(target=self._serve, args=(stream,), daemon=True).start()
+
+    def _serve(self, stream: socket.socket) -> None:
+        rank = None
+        expiry = threading.Timer(_HANDSHAKE_SECONDS, _hang_up, [stream])
+        expiry.daemon = True
+        expiry.start()
+        try:
+            with (
+                suppress(OSError, EOFError, AuthenticationError, AssertionError),
+                _connection(stream) as connection,
+            ):
+                deliver_challenge(connection, self.ticket.key)
+                answer_challenge(connection, self.ticket.key)
+                expiry.cancel()
+                rank = connection.recv()
+                self._workers[rank] = connection
+                self.events.put(Event(rank, "joined"))
+                while True:
+                    self.events.put(Event(rank, *wire.loads(connection.recv_bytes())))
+        finally:
+            expiry.cancel()
+            self._streams.discard(stream)
+            _hang_up(stream)
+            if rank is not None:
+                self.events.put(Event(rank, "left"))
+
+
+class Link:
+    """A worker's end."""
+
+    def __init__(self, ticket: Ticket, rank: int) -> None:
+        try:
+            stream = socket.create_connection((ticket.host, ticket.port), _HANDSHAKE_SECONDS)
+        except OSError as error:
+            raise ClusterError(
+                f"A worker cannot reach the driver at {ticket.host}:{ticket.port} ({error}); let "
+                'executors connect to any port of the driver, or use engine="rdd".'
+            ) from None
+        with stream:
+            self.local_address: str = stream.getsockname()[0]
+            self._connection = _connection(stream)
+        answer_challenge(self._connection, ticket.key)
+        deliver_challenge(self._connection, ticket.key)
+        self._connection.send(rank)
+        self._spoke_at = time.monotonic()
+
+    def receive(self) -> Any:
+        """The next command, or None once the driver has hung up."""
+        with suppress(OSError, EOFError):
+            return wire.loads(self._connection.recv_bytes())
+        return None
+
+    def send(self, kind: str, content: Any = None) -> None:
+        self._connection.send_bytes(wire.dumps((kind, content)))
+        self._spoke_at = time.monotonic()
+
+    def beat(self) -> None:
+        """Tell the driver, now and then, that a long command is making progress."""
+        if time.monotonic() - self._spoke_at > _BEAT_SECONDS:
+            self.send("beat")
+
+    def close(self) -> None:
+        self._connection.close()

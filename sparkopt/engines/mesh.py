@@ -1,0 +1,162 @@
+"""The barrier workers' process group, and the exchanges that training needs of it.
+
+The group is a bare backend, not torch's default one: Spark reuses the process for other work.
+"""
+
+import socket
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sparkopt.errors import ClusterError
+from sparkopt.optim.collectives import keyed_sums, shared_sums
+from sparkopt.optim.layerwise import Statistics
+from sparkopt.worker.shard import Keyed
+
+_RENDEZVOUS = timedelta(seconds=120)
+_NEVER = timedelta(days=7)  # the driver decides when a run has hung
+
+
+class CutOff(Exception):
+    """An exchange failed, almost always because of a fault in another worker."""
+
+
+@contextmanager
+def _exchange() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise CutOff(str(error)) from None
+
+
+class Mesh:
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        address: str,
+        store_at: tuple[str, int],
+        store_socket: socket.socket | None,
+        device: torch.device,
+        nccl: bool,
+    ) -> None:
+        """Rank 0 serves the store on `store_socket`, since it would listen on every interface."""
+        self.rank, self.size, self.device = rank, size, device
+        self._inboxes: dict[tuple[int, torch.dtype], Tensor] = {}
+        backends: Any = dist
+        try:
+            store = dist.TCPStore(
+                *store_at,
+                size,
+                is_master=rank == 0,
+                timeout=_RENDEZVOUS,
+                wait_for_workers=False,
+                master_listen_fd=store_socket.detach() if store_socket else None,
+                use_libuv=False,
+            )
+            if nccl:
+                options = backends.ProcessGroupNCCL.Options()
+                options._timeout = _NEVER
+                self._group = backends.ProcessGroupNCCL(store, rank, size, options)
+            else:
+                options = backends.ProcessGroupGloo._Options()
+                options._devices = [backends.ProcessGroupGloo.create_device(hostname=address)]
+                options._timeout = _NEVER
+                self._group = backends.ProcessGroupGloo(store, rank, size, options)
+        except RuntimeError as error:
+            raise ClusterError(
+                "The workers cannot connect to each other; let executors reach any port of one "
+                f'another, or use engine="rdd".\n{error}'
+            ) from None
+
+    def close(self) -> None:
+        """Close the sockets, which also wakes the workers that wait for this one."""
+        del self._group
+
+    @_exchange()
+    def add_up(self, tensor: Tensor) -> None:
+        """Replace `tensor` by its sum over the workers."""
+        if self.size == 2 and not tensor.is_cuda:
+            # One swap has half the round trips of a ring, and a + b is b + a to the last bit.
+            inbox = self._inbox(tensor)[0].view(tensor.shape)
+            self._swap(lambda _: [tensor], lambda _: [inbox])
+            tensor += inbox
+        elif self.size > 1:
+            self._group.allreduce([tensor]).wait()
+
+    @_exchange()
+    def add_up_spans(self, message: Tensor, spans: Sequence[slice]) -> None:
+        """Sum each span of `message` at its owner, and what follows the spans everywhere."""
+        own, tail = message[spans[self.rank]], message[spans[-1].stop :]
+        if message.is_cuda:
+            owned = ((owner, message[span]) for owner, span in enumerate(spans))
+            _wait(self._group.reduce(part, owner) for owner, part in owned if len(part))
+            self._group.allreduce([tail]).wait()
+            return
+        # Direct sends, since gloo's own reduce-scatter is an all-reduce underneath.
+        parts, tails = self._inbox(own), tail.repeat(self.size, 1)
+        self._swap(
+            lambda peer: [message[spans[peer]], tail],
+            lambda peer: [parts[peer - (peer > self.rank)], tails[peer]],
+        )
+        for part in parts:
+            own += part
+        torch.sum(tails, dim=0, out=tail)
+
+    @_exchange()
+    def share_spans(self, flat: Tensor, spans: Sequence[slice]) -> None:
+        """Give every worker each owner's span of `flat`."""
+        parts = [flat[span].view(torch.uint8) for span in spans]
+        if flat.is_cuda:
+            _wait(
+                self._group.broadcast(part, owner) for owner, part in enumerate(parts) if len(part)
+            )
+        else:
+            self._swap(lambda _: [parts[self.rank]], lambda peer: [parts[peer]])
+
+    @_exchange()
+    def totals(self, statistics: Statistics) -> Statistics:
+        sums, maxima = (table.contiguous() for table in statistics)
+        if sums.numel():
+            self.add_up(sums)
+        if maxima.numel():
+            self._group.allreduce([maxima], dist.ReduceOp.MAX).wait()
+        return Statistics(sums, maxima)
+
+    @_exchange()
+    def keyed_sums(self, messages: Keyed, route: Callable[[Any], Iterable[int]]) -> Keyed:
+        return keyed_sums(self._group, messages, route, self.device)
+
+    @_exchange()
+    def shared_sums(self, messages: Keyed) -> Keyed:
+        return shared_sums(self._group, messages, self.device)
+
+    def _swap(
+        self, outgoing: Callable[[int], list[Tensor]], incoming: Callable[[int], list[Tensor]]
+    ) -> None:
+        # Each starts with its neighbour, so that no worker is everyone's first.
+        peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
+        _wait(
+            move([tensor], peer, tag)
+            for move, tensors in ((self._group.recv, incoming), (self._group.send, outgoing))
+            for peer in peers
+            for tag, tensor in enumerate(tensors(peer))
+            if tensor.numel()
+        )
+
+    def _inbox(self, like: Tensor) -> Tensor:
+        """Room for one such tensor from each other worker, kept from step to step."""
+        key = (like.numel(), like.dtype)
+        if key not in self._inboxes:
+            self._inboxes[key] = like.new_empty(self.size - 1, like.numel())
+        return self._inboxes[key]
+
+
+def _wait(works: Iterable[Any]) -> None:
+    for work in list(works):
+        work.wait()

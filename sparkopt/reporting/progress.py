@@ -1,0 +1,69 @@
+"""Live progress: a bar in terminals and notebooks, plain lines in a log file."""
+
+import sys
+import time
+from typing import Any
+
+from tqdm import tqdm
+
+from sparkopt.reporting.callback import Callback, Progress, RunInfo
+from sparkopt.reporting.result import FitResult
+
+_LINE_SECONDS = 30  # between lines within an epoch
+
+
+class ProgressReport(Callback):
+    def __init__(self) -> None:
+        self._bar: tqdm | None = None
+
+    def on_fit_start(self, run: RunInfo) -> None:
+        self._epochs, self._printed_at = run.epochs, time.monotonic()
+        settings = run.parameters
+        self._print(
+            f"Training on {run.rows:,} rows with {settings['optimizer']}, "
+            f"{settings['num_workers']} workers, engine {settings['engine']}; "
+            f"{run.steps_per_epoch:,} steps an epoch"
+        )
+        if sys.stderr.isatty() or "ipykernel" in sys.modules:
+            self._bar = tqdm(
+                total=run.epochs * run.steps_per_epoch,
+                bar_format="{percentage:3.0f}%|{bar}| {desc}",
+                dynamic_ncols=True,
+                leave=False,
+            )
+
+    def on_progress(self, progress: Progress) -> None:
+        status = (
+            f"epoch {progress.epoch}/{self._epochs}  step {progress.step}/{progress.total_steps}  "
+            f"loss {progress.loss:.4f}  {progress.rows_per_second:,.0f} rows/s  "
+            f"{tqdm.format_interval(progress.seconds_left)} left"
+        )
+        if self._bar is not None:
+            self._bar.set_description_str(status, refresh=False)
+            self._bar.update(progress.step - self._bar.n)
+        elif time.monotonic() - self._printed_at > _LINE_SECONDS:
+            self._print(status)
+
+    def on_epoch_end(self, record: dict[str, Any]) -> None:
+        shown = (key for key in record if key == "loss" or key.startswith("val_"))
+        figures = "  ".join(f"{key} {record[key]:.4f}" for key in shown if key != "val_rows")
+        self._print(
+            f"epoch {record['epoch']}/{self._epochs}  {figures}  lr {record['lr']:.3g}  "
+            f"{record['rows'] / record['seconds']:,.0f} rows/s"
+        )
+
+    def on_fit_end(self, result: FitResult) -> None:
+        self._close()
+
+    def on_fit_error(self, error: BaseException) -> None:
+        self._close()
+
+    def _print(self, line: str) -> None:
+        tqdm.write(line, file=sys.stderr)
+        sys.stderr.flush()
+        self._printed_at = time.monotonic()
+
+    def _close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None

@@ -1,0 +1,123 @@
+"""The schedulers of a run. They step on the driver, and workers get the resulting options."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from sparkopt import tensor_tree
+from sparkopt.optim import KFAC, KFACScheduler
+from sparkopt.worker.blueprint import group_options, set_group_options
+
+logger = logging.getLogger("sparkopt")
+
+Factory = Callable[[Optimizer, int, int], Any]
+
+
+class Schedules:
+    def __init__(
+        self, given: Any, interval: str, optimizer: Optimizer, preconditioner: KFAC | None
+    ) -> None:
+        given = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+        self._optimizer, self._preconditioner, self._interval = optimizer, preconditioner, interval
+        self._factories: list[Factory] = [item for item in given if not hasattr(item, "step")]
+        self._fixed = [self._checked(item) for item in given if hasattr(item, "step")]
+        if not all(map(callable, self._factories)):
+            raise ValueError(
+                "scheduler must be a scheduler, or a function (optimizer, steps_per_epoch, epochs)"
+            )
+        self._made: list[Any] = []
+        self._horizon: tuple[int, int] | None = None
+        self._first_options: list[dict[str, Any]] = []
+
+    @property
+    def needs_validation(self) -> bool:
+        return any(isinstance(item, ReduceLROnPlateau) for item in self._all)
+
+    def prepare(self, steps_per_epoch: int, epochs: int, steps_done: int, epochs_done: int) -> None:
+        """Call the factories for a run of `epochs` in all, and bring their schedulers up to date.
+
+        A run that is extended thus follows the schedule of its new length from here on.
+        """
+        if self._horizon is None:
+            self._first_options = group_options(self._optimizer)
+        elif self._horizon == (steps_per_epoch, epochs) or self.needs_validation or not self._made:
+            return
+        self._make(steps_per_epoch, epochs)
+        for scheduler in self._made:
+            if not isinstance(scheduler, ReduceLROnPlateau):
+                for _ in range(steps_done if self._by_step(scheduler) else epochs_done):
+                    scheduler.step()
+
+    def after_step(self) -> None:
+        for scheduler in filter(self._by_step, self._all):
+            scheduler.step()
+
+    def after_epoch(self, record: Mapping[str, Any]) -> None:
+        for scheduler in self._all:
+            if isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.step(record["val_loss"])
+            elif not self._by_step(scheduler):
+                scheduler.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "horizon": self._horizon,
+            "first_options": self._first_options,
+            "states": [_storable(scheduler.state_dict()) for scheduler in self._all],
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """The caller restores the optimizer's options afterwards."""
+        self._first_options = saved["first_options"]
+        if saved["horizon"] != self._horizon:
+            self._make(*saved["horizon"])
+        for scheduler, state in zip(self._all, saved["states"], strict=True):
+            scheduler.load_state_dict(state)
+
+    def __len__(self) -> int:
+        return len(self._fixed) + len(self._factories)
+
+    @property
+    def _all(self) -> list[Any]:
+        return self._fixed + self._made
+
+    def _make(self, steps_per_epoch: int, epochs: int) -> None:
+        self._horizon = (steps_per_epoch, epochs)
+        if self._factories:
+            # Whether averaging has begun is no part of a schedule.
+            first = [{k: v for k, v in g.items() if k != "triggered"} for g in self._first_options]
+            set_group_options(self._optimizer, first)
+            made = (make(self._optimizer, steps_per_epoch, epochs) for make in self._factories)
+            self._made = [self._checked(scheduler) for scheduler in made]
+
+    def _by_step(self, scheduler: Any) -> bool:
+        by_epoch = isinstance(scheduler, ReduceLROnPlateau | KFACScheduler)
+        return self._interval == "step" and not by_epoch
+
+    def _checked(self, scheduler: Any) -> Any:
+        if isinstance(scheduler, KFACScheduler):
+            if scheduler.kfac is not self._preconditioner:
+                raise ValueError("the KFACScheduler belongs to another preconditioner")
+            return scheduler
+        scheduled: Any = getattr(scheduler, "optimizer", None)
+        if getattr(scheduled, "param_groups", None) is not self._optimizer.param_groups:
+            raise ValueError(f"the scheduler {scheduler!r} does not schedule this optimizer")
+        # The optimizer steps on the workers; keep torch from warning that it has not stepped here.
+        scheduled._opt_called = True
+        if hasattr(scheduled, "_step_count"):
+            scheduled._step_count = max(scheduled._step_count, 1)
+        return scheduler
+
+
+def _storable(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy without what only pickle could store: a resumed scheduler has its own functions."""
+    kept = {}
+    for key, value in state.items():
+        try:
+            kept[key] = tensor_tree.decode(*tensor_tree.encode(value))
+        except TypeError:
+            logger.debug("The scheduler's %s is not saved.", key)
+    return kept

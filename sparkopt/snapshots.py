@@ -1,0 +1,135 @@
+"""When to take a snapshot, whether a stored one belongs to this run, and going back to one."""
+
+import logging
+import time
+from typing import Any
+
+from sparkopt.checkpoint import Checkpoint, Checkpoints
+from sparkopt.data.dataset import SAVE_FIRST
+from sparkopt.engines.engine import Setting
+from sparkopt.errors import CheckpointError, DataError
+from sparkopt.participants import Participants
+from sparkopt.position import Position
+from sparkopt.schedules import Schedules
+from sparkopt.settings import Settings
+from sparkopt.worker.state import State
+
+logger = logging.getLogger("sparkopt")
+
+_SHORTEST_INTERVAL = 10.0
+_INTERVAL_PER_COST = 30  # a snapshot then takes about 3% of the run
+
+
+class Snapshots:
+    def __init__(
+        self,
+        store: Checkpoints,
+        settings: Settings,
+        participants: Participants,
+        schedules: Schedules,
+    ) -> None:
+        """Finds the newest checkpoint, and refuses it if it is of another run."""
+        self._store, self._settings = store, settings
+        self._participants, self._schedules = participants, schedules
+        self._identity = participants.identity() | {
+            "seed": settings.seed,
+            "batch_size": settings.batch_size,
+            "number of schedulers": len(schedules),
+        }
+        self._found = store.newest()
+        if self._found is not None:
+            self._check_identity(self._found.run["identity"])
+            # Now, because they reach the workers inside the pickled model.
+            stored = self._found.state.tensors
+            participants.load_tensors({name: stored.pop(name) for name in participants.frozen()})
+        store.check_writable()
+
+    def begin(self, position: Position, setting: Setting, epochs: int) -> Position:
+        """Resume from the newest checkpoint if there is one, and remember the start."""
+        participants, found = self._participants, self._found
+        self._data = list(setting.training.fingerprint)
+        if found is not None and found.run["data"] != self._data:
+            raise DataError(
+                f"The training data ({self._data[0]} rows) is not what {self._store.folder} was "
+                f"trained on ({found.run['data'][0]} rows, by count and checksum); {SAVE_FIRST}, "
+                "or use another checkpoint_dir."
+            )
+        if participants.averager is not None:
+            participants.averager.revert()  # an earlier fit left the average in the model
+        if participants.bmuf is not None:
+            participants.bmuf.rebase()
+        if found is not None:
+            position = self._load(found.run)
+            logger.warning("Resuming from step %d of %s.", position.steps, self._store.folder)
+        total = position.earlier_epochs + max(epochs, len(position.history))
+        self._schedules.prepare(
+            setting.training.order.steps, total, position.steps, position.epochs
+        )
+        self._start = Checkpoint(
+            self._run(position), found.state if found else participants.state()
+        )
+        self.saved_steps = self._first_steps = position.steps
+        self._found = None
+        self._wait(cost=0.0)
+        return position
+
+    @property
+    def first_state(self) -> State:
+        return self._start.state
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self._due_at
+
+    def take(self, position: Position, state: State, began_at: float) -> None:
+        tensors = state.tensors | self._participants.frozen()
+        whole = State(tensors, state.update, state.velocity, state.workers, state.local)
+        self._store.write(position.steps, Checkpoint(self._run(position), whole))
+        self.saved_steps = position.steps
+        self._wait(cost=time.monotonic() - began_at)
+
+    def go_back(self) -> tuple[Position, State]:
+        """Put the driver's side back to the last snapshot, and give the engine's side."""
+        newest = self._store.newest() if self.saved_steps > self._first_steps else None
+        if newest is None or newest.run["position"]["steps"] <= self._first_steps:
+            newest = self._start
+        for name in self._participants.frozen():
+            newest.state.tensors.pop(name, None)
+        return self._load(newest.run), newest.state
+
+    def _wait(self, cost: float) -> None:
+        interval = self._settings.checkpoint_interval
+        if interval is None:
+            interval = max(_SHORTEST_INTERVAL, _INTERVAL_PER_COST * cost)
+        self._due_at = time.monotonic() + interval
+
+    def _run(self, position: Position) -> dict[str, Any]:
+        return {
+            "identity": self._identity,
+            "data": self._data,
+            "position": vars(position.copy()),
+            "schedules": self._schedules.state_dict(),
+            "counters": self._participants.counters(),
+        }
+
+    def _load(self, run: dict[str, Any]) -> Position:
+        self._schedules.load_state_dict(run["schedules"])
+        self._participants.load_counters(run["counters"])
+        return Position(**run["position"]).copy()
+
+    def _check_identity(self, saved: dict[str, Any]) -> None:
+        stored, ours = saved["shapes"], self._identity["shapes"]
+        differences = [
+            f"its {name!r} is {stored.get(name, 'absent')}, the model's {ours.get(name, 'absent')}"
+            for name in stored | ours
+            if stored.get(name) != ours.get(name)
+        ] or [
+            f"its {key} is {saved[key]!r:.200}, not {value!r:.200}"
+            for key, value in self._identity.items()
+            if saved[key] != value
+        ]
+        if differences:
+            raise CheckpointError(
+                f"The checkpoint in {self._store.folder} is of another run: "
+                f"{'; '.join(differences[:3])}. Undo the change, or use another checkpoint_dir."
+            )

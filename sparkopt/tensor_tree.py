@@ -1,0 +1,71 @@
+"""Nested containers of tensors and plain values, as one JSON and one safetensors file."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+
+def encode(tree: Any) -> tuple[bytes, bytes]:
+    """Raises TypeError for a value that only pickle could store."""
+    tensors: dict[str, Tensor] = {}
+
+    def plain(value: Any, path: str) -> Any:
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": str(value)}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, np.ndarray):
+            return {"array": plain(torch.from_numpy(value.copy()), path)}
+        if isinstance(value, Tensor):
+            while path in tensors:
+                path += "'"
+            # A copy, since safetensors refuses views of one storage.
+            tensors[path] = (
+                value.detach().to_dense().cpu().clone(memory_format=torch.contiguous_format)
+            )
+            return {"tensor": path}
+        if isinstance(value, list | tuple):
+            items = [plain(item, f"{path}/{index}") for index, item in enumerate(value)]
+            return items if isinstance(value, list) else {"tuple": items}
+        if isinstance(value, Mapping):
+            pairs = [[plain(k, path), plain(v, f"{path}/{k}")] for k, v in value.items()]
+            return {"counter" if isinstance(value, Counter) else "dict": pairs}
+        raise TypeError(
+            f"{path} is a {type(value).__name__}, which is neither a tensor nor plain data"
+        )
+
+    structure = plain(tree, "")
+    return json.dumps(structure).encode(), safetensors.torch.save(tensors)
+
+
+def decode(structure: bytes, tensor_file: bytes) -> Any:
+    tensors = safetensors.torch.load(tensor_file)
+
+    def rich(value: Any) -> Any:
+        match value:
+            case list():
+                return [rich(item) for item in value]
+            case {"float": text}:
+                return float(text)
+            case {"tensor": name}:
+                return tensors[name]
+            case {"array": tensor}:
+                return rich(tensor).numpy()
+            case {"tuple": items}:
+                return tuple(rich(items))
+            case {"dict": pairs}:
+                return dict(rich(pairs))
+            case {"counter": pairs}:
+                return Counter(dict(rich(pairs)))
+        return value
+
+    return rich(json.loads(structure))

@@ -1,0 +1,212 @@
+"""`Trainer`: its arguments, and what a fit checks and sets up before the loop runs."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from pyspark import SparkContext
+from pyspark.sql import DataFrame
+from torch import nn
+from torch.optim import Optimizer
+
+from sparkopt.checkpoint import Checkpoints
+from sparkopt.cluster import resources
+from sparkopt.cluster.jobs import Jobs
+from sparkopt.data.dataset import Dataset, Reading
+from sparkopt.data.selection import Columns, Features, Selection
+from sparkopt.engines import barrier, rdd
+from sparkopt.engines.engine import Setting
+from sparkopt.loop import Loop
+from sparkopt.optim import KFAC
+from sparkopt.optim.checks import require_choice, require_integer
+from sparkopt.participants import Participants
+from sparkopt.position import Position
+from sparkopt.reporting.callback import Callback
+from sparkopt.reporting.progress import ProgressReport
+from sparkopt.reporting.result import FitResult
+from sparkopt.schedules import Schedules
+from sparkopt.settings import Settings
+from sparkopt.snapshots import Snapshots
+from sparkopt.stopping import EarlyStopping
+from sparkopt.worker.program import Measure, Program, pack_for_workers
+from sparkopt.worker.summary import Tally
+from sparkopt.worker.tensors import storage_floats
+
+
+class Trainer:
+    """Trains `model` in place on a Spark DataFrame. docs/trainer.md explains each argument.
+
+    Args:
+        loss: `loss(output, target)` gives the mean over rows, a value per row, or `(sum, count)`.
+        optimizer: Any torch optimizer that needs no closure, alone or inside `BMUF`.
+        features: A column, a list of columns joined into one tensor, or a dict of either, which
+            the model gets as keyword arguments.
+        weight: A column that weighs each row in the loss and the metrics.
+        batch_size: Rows in a step, over all workers.
+        num_workers: None means the cluster's task slots, at most `batch_size`.
+        min_workers: How few the barrier engine may go on with when lost slots do not return.
+        engine: "rdd" runs anywhere; "barrier" holds its slots and is far faster for short steps.
+        scheduler: A scheduler, a function `(optimizer, steps_per_epoch, epochs)` that makes one,
+            or a list of these.
+        transform: Applied to each batch of inputs, with `training=` if it has that parameter.
+        metrics: Functions like `loss`, by name, computed on the validation rows.
+        on_invalid: "error" or "skip", for rows with nulls, NaN, infinities or ragged arrays.
+        precision: None, "bf16" or "fp16".
+        micro_batch_size: The most rows that a worker puts through the model at once.
+        early_stopping: A patience in epochs, or an `EarlyStopping`.
+        checkpoint_interval: Seconds between snapshots. None keeps their cost under 5% of the run.
+        max_retries: Recoveries in a row without reaching a new snapshot.
+        timeout: Seconds without progress after which a worker counts as hung.
+        slot_timeout: Seconds to wait for lost task slots.
+        allow_unencrypted: Run the barrier engine although Spark's encryption is on.
+        shard_optimizer: On the barrier engine; None shards unless the model is too small to gain.
+        device: "cpu" or "cuda". None means the GPU that Spark assigned to the task, if any.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Measure,
+        optimizer: Optimizer,
+        *,
+        features: Features = "features",
+        label: Columns = "label",
+        weight: str | None = None,
+        batch_size: int = 256,
+        num_workers: int | None = None,
+        min_workers: int | None = None,
+        engine: str = "rdd",
+        scheduler: Any = None,
+        scheduler_interval: str = "step",
+        preconditioner: KFAC | None = None,
+        transform: Callable[..., Any] | None = None,
+        metrics: Mapping[str, Measure] | None = None,
+        on_invalid: str = "error",
+        clip_grad_norm: float | None = None,
+        clip_grad_value: float | None = None,
+        precision: str | None = None,
+        micro_batch_size: int | None = None,
+        early_stopping: int | EarlyStopping | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_interval: float | None = None,
+        keep_checkpoints: int = 3,
+        max_retries: int = 3,
+        timeout: float = 1800,
+        slot_timeout: float = 120,
+        allow_unencrypted: bool = False,
+        shard_optimizer: bool | None = None,
+        device: str | None = None,
+        callbacks: Iterable[Callback] = (),
+        progress: bool = True,
+        seed: int = 0,
+    ) -> None:
+        if early_stopping is not None and not isinstance(early_stopping, EarlyStopping):
+            early_stopping = EarlyStopping(early_stopping)
+        self._settings = Settings.among(locals())
+        require_choice("scheduler_interval", scheduler_interval, ("step", "epoch"))
+        if label is None:
+            raise ValueError("label must name a column; an autoencoder names its features again")
+        self.model, self.optimizer, self.preconditioner = model, optimizer, preconditioner
+        # Made again by each fit, since the user may freeze layers or add groups in between.
+        self._settings.check_for(Participants(model, optimizer, preconditioner))
+        self._selection = Selection.of(features, label, weight)
+        self._program = Program(model, loss, dict(metrics or {}), transform, precision)
+        self._program.check()
+        self._schedules = Schedules(scheduler, scheduler_interval, optimizer, preconditioner)
+        self._callbacks = list(callbacks)
+        if not all(isinstance(callback, Callback) for callback in self._callbacks):
+            raise ValueError("callbacks must be instances of sparkopt.Callback")
+        if progress:
+            self._callbacks.insert(0, ProgressReport())
+        self._position = Position()
+
+    def fit(self, df: DataFrame, validation: DataFrame | None = None, epochs: int = 1) -> FitResult:
+        """Train `epochs` more; with `checkpoint_dir`, up to `epochs` in all.
+
+        After an error the model and the optimizer hold the last snapshot.
+        """
+        require_integer("epochs", epochs, 1)
+        settings, clock = self._settings, Tally()
+        participants = Participants(self.model, self.optimizer, self.preconditioner)
+        frames = {"training": df} | ({} if validation is None else {"validation": validation})
+        context, *_ = map(resources.context_of, frames.values())
+        for frame in frames.values():
+            self._selection.locate(frame.schema, self._program.transform is not None)
+        self._require_validation(participants, validation)
+
+        with ExitStack() as stack:
+            with clock.timing("startup"):
+                jobs = Jobs(context)
+                stack.callback(jobs.cancel)
+                snapshots = Snapshots(
+                    self._checkpoints(stack), settings, participants, self._schedules
+                )
+                self._check_cluster(context, participants)
+                program = context.broadcast(pack_for_workers(self._program))
+                stack.callback(program.destroy)
+                with jobs.named("check the executors"):
+                    resources.probe_executors(context, program, self._workers(context))
+            with clock.timing("data"):
+                datasets = {
+                    name: self._read(jobs, f, name, participants, stack)
+                    for name, f in frames.items()
+                }
+            setting = Setting(
+                jobs, program, datasets["training"], datasets.get("validation"), settings.timeout
+            )
+            position = snapshots.begin(self._position.for_next_fit(), setting, epochs)
+            self._require_validation(participants, validation)  # a factory's scheduler may need it
+            loop = Loop(settings, setting, participants, self._schedules, snapshots, clock)
+            try:
+                return loop.run(position, epochs, self._workers(context), self._callbacks)
+            finally:
+                self._position = loop.position
+
+    def _require_validation(self, participants: Participants, validation: DataFrame | None) -> None:
+        stopping = self._settings.early_stopping
+        needs = {
+            "NTASGD's trigger": participants.averager is not None,
+            "ReduceLROnPlateau": self._schedules.needs_validation,
+            "early stopping": stopping is not None and stopping.monitor.startswith("val_"),
+        }
+        for who, needed in needs.items():
+            if needed and validation is None:
+                raise ValueError(f"{who} needs validation data: pass fit(df, validation=...)")
+
+    def _checkpoints(self, stack: ExitStack) -> Checkpoints:
+        if self._settings.checkpoint_dir is not None:
+            return Checkpoints(self._settings.checkpoint_dir, self._settings.keep_checkpoints)
+        return Checkpoints(stack.enter_context(tempfile.TemporaryDirectory(prefix="sparkopt-")), 1)
+
+    def _workers(self, context: SparkContext) -> int:
+        settings = self._settings
+        return settings.num_workers or max(
+            min(resources.task_slots(context), settings.batch_size), 1
+        )
+
+    def _check_cluster(self, context: SparkContext, participants: Participants) -> None:
+        settings, workers = self._settings, self._workers(context)
+        if settings.engine == "barrier":
+            barrier.check_cluster(context, workers, settings.allow_unencrypted)
+        else:
+            plan = settings.plan(participants, workers)
+            resources.check_result_size(
+                context, rdd.largest_result(plan, participants.state_bytes())
+            )
+
+    def _read(
+        self, jobs: Jobs, df: DataFrame, name: str, participants: Participants, stack: ExitStack
+    ) -> Dataset:
+        settings = self._settings
+        reading = Reading(
+            self._selection,
+            storage_floats(participants.layout.dtype),
+            settings.batch_size,
+            settings.seed,
+            skip_invalid=settings.on_invalid == "skip",
+            has_transform=self._program.transform is not None,
+        )
+        with jobs.named(f"read and check the {name} data", reads_input=True):
+            return Dataset(df, name, reading, stack)

@@ -1,0 +1,89 @@
+"""How to build the user's optimizer again over slices of its parameters."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from sparkopt.optim import LARS, NTASGD, NovoGrad
+
+GroupOptions = list[dict[str, Any]]
+
+# Exact classes only: a subclass may look at a whole tensor.
+_SLICEABLE = {
+    *(optim.SGD, optim.ASGD, optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop),
+    *(optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(LARS, NovoGrad, NTASGD),
+}
+_REBUILT = ("state", "param_groups", "step", "zero_grad")  # a scheduler patches `step`
+
+
+def group_options(optimizer: Optimizer) -> GroupOptions:
+    """A copy of each group's hyper-parameters."""
+    return [
+        {
+            key: value.item() if isinstance(value, Tensor) and not value.dim() else value
+            for key, value in group.items()
+            if key not in ("params", "param_names")
+        }
+        for group in optimizer.param_groups
+    ]
+
+
+def set_group_options(optimizer: Optimizer, options: GroupOptions) -> None:
+    for group, entries in zip(optimizer.param_groups, options, strict=True):
+        group.update(entries)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    kind: type[Optimizer]
+    attributes: dict[str, Any]
+    groups: list[list[str]]
+
+    @classmethod
+    def of(cls, optimizer: Optimizer, names: Mapping[Tensor, str]) -> "Blueprint":
+        kind = type(optimizer)
+        attributes = {
+            key: value
+            for key, value in vars(optimizer).items()
+            if key not in _REBUILT and not key.startswith("_optimizer_")
+        }
+        if any(isinstance(part, Optimizer | torch.nn.Parameter) for part in _parts(attributes)):
+            raise ValueError(
+                f"{kind.__name__} keeps parameters or another optimizer outside `param_groups` "
+                "and `state`, so it cannot be moved to workers"
+            )
+        groups = [[names[p] for p in group["params"]] for group in optimizer.param_groups]
+        return cls(kind, attributes, groups)
+
+    @property
+    def sliceable(self) -> bool:
+        return self.kind in _SLICEABLE
+
+    def build(self, held: Mapping[str, Tensor], options: GroupOptions, like: Tensor) -> Optimizer:
+        """An optimizer with no state. An empty tensor stands in for each parameter not held."""
+        groups = [
+            {**group, "params": [held[n] if n in held else like.new_empty(0) for n in names]}
+            for group, names in zip(options, self.groups, strict=True)
+        ]
+        optimizer = self.kind.__new__(self.kind)
+        attributes = copy.deepcopy(self.attributes)
+        vars(optimizer).update(attributes)
+        optimizer.__setstate__(attributes | {"state": defaultdict(dict), "param_groups": groups})
+        return optimizer
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple | set):
+        for item in value:
+            yield from _parts(item)
+    else:
+        yield value

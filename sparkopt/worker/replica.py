@@ -1,0 +1,186 @@
+"""A worker's copy of the model: forward and backward passes over its rows."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from sparkopt.optim.kfac import Recorder
+from sparkopt.worker.plan import TALLY_KEY, Plan, Step
+from sparkopt.worker.program import Program, accuracy, total_and_count
+from sparkopt.worker.summary import Summary, drift_of
+from sparkopt.worker.tensors import Batch, to_batch
+
+
+def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
+    stored = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+
+
+class Replica:
+    def __init__(self, program: Program, plan: Plan, device: torch.device) -> None:
+        self.program, self.plan, self.device = program.to(device), plan, device
+        model, layout = program.model, plan.layout
+        if not model.training:
+            model.train()
+        # Modules that the user put in evaluation mode, such as frozen batch norms, stay in it.
+        self._trained_modules = [module for module in model.modules() if module.training]
+        self._batch_norms = [m for m in self._trained_modules if isinstance(m, _BatchNorm)]
+
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(name in layout.shapes)
+        self.parameters = {name: model.get_parameter(name) for name in layout.shapes}
+        self.weights = torch.empty(layout.size, dtype=layout.dtype, device=device)
+        self._views = layout.views(self.weights)
+        self._alias_weights()
+        # The values that all workers last agreed on.
+        self.buffers = {name: b.clone() for name, b in persistent_buffers(model).items()}
+
+        length = layout.size + Summary.length(len(self.parameters), list(self.buffers.values()))
+        # What this worker sends: a gradient or weights, then its summary.
+        self.message = torch.zeros(length, dtype=layout.exchange_dtype, device=device)
+        self._outgoing = layout.views(self.message)
+        self.recorder = Recorder(model, plan.layers) if plan.layers else None
+
+    def load(self, weights: Tensor, buffers: Mapping[str, Tensor]) -> None:
+        self.weights.copy_(weights)
+        for name, buffer in self.buffers.items():
+            buffer.copy_(buffers[name])
+        self._restore_buffers()
+
+    def backward(
+        self,
+        packed: pa.RecordBatch | None,
+        step: Step,
+        worker: int,
+        divisor: int | None,
+        loss_scale: float,
+    ) -> Tensor:
+        """Leave the gradient of `loss_scale * sum / divisor` in the model; give [sum, count].
+
+        With no divisor, the loss's own count divides it.
+        """
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        totals = self.message.new_zeros(2)
+        if packed is None:
+            return totals
+        scale = loss_scale / (divisor or len(packed))
+        counts_rows = True
+        self._seed(step.number, worker)
+        if self.device.type == "cuda":
+            self._alias_weights()  # cuDNN's recurrent layers move their weights
+        for batch in self._micro_batches(packed):
+            for module in self._batch_norms:
+                module.training = batch.rows > 1
+            if self.recorder is not None and step.curvature is not None:
+                self.recorder.enabled = step.curvature.updates_factors
+                self.recorder.gradient_scale = 1 / (scale * batch.rows)
+            with self.program.autocast(self.device):
+                output = self.program.forward(batch.inputs, self.device, training=True)
+                total, count = total_and_count(self.program.loss, output, batch)  # type: ignore[arg-type]
+            if total.requires_grad:
+                (total * scale).backward()
+            totals[0] += total.detach()
+            totals[1] += count
+            counts_rows &= not isinstance(count, Tensor) and count == batch.rows
+        if divisor is None and not counts_rows:
+            correction = torch.where(totals[1] > 0, len(packed) / totals[1], 0)
+            for parameter in self.parameters.values():
+                if parameter.grad is not None:
+                    parameter.grad *= correction
+        return totals
+
+    def gradients(self) -> dict[str, Tensor]:
+        present = ((name, parameter.grad) for name, parameter in self.parameters.items())
+        return {name: grad.to_dense() for name, grad in present if grad is not None}
+
+    def post_gradient(
+        self, packed: pa.RecordBatch | None, step: Step, worker: int, loss_scale: float
+    ) -> None:
+        """Fill `message` with this worker's term of the global batch's gradient."""
+        totals = self.backward(packed, step, worker, step.rows, loss_scale)
+        gradients = self.gradients()
+        for name, outgoing in self._outgoing.items():
+            if name in gradients:
+                outgoing.copy_(gradients[name])
+            else:
+                outgoing.zero_()
+        rows = 0 if packed is None else len(packed)
+        self.post_summary(totals, gradients, rows / step.rows)
+
+    def post_summary(self, totals: Tensor, used: Mapping[str, Tensor], share: float) -> None:
+        flags = torch.tensor([name in used for name in self.parameters], dtype=totals.dtype)
+        drifts = [
+            drift_of(self.program.model.get_buffer(name), before, totals.dtype) * share
+            for name, before in self.buffers.items()
+        ]
+        flags = flags.to(self.device, non_blocking=True)
+        torch.cat([totals, flags, *drifts], out=self.message[self.plan.layout.size :])
+
+    def post_factors(self, step: Step, worker: int) -> dict[tuple[Any, ...], Tensor]:
+        """This worker's terms of the batch factors. Follows `post_gradient`."""
+        assert self.recorder is not None and step.curvature is not None
+        messages = self.recorder.drain(step.curvature)
+        if step.curvature.skips("CommunicateFactor"):
+            messages = {k: m for k, m in messages.items() if worker in self.plan.factor_route(k)}
+        return messages | {TALLY_KEY: self.message[self.plan.layout.size + 1].clone()}
+
+    def agree(self, summary: Summary) -> None:
+        """Move the buffers to their mean over workers."""
+        summary.move(list(self.buffers.values()))
+        self._restore_buffers()
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterable[pa.RecordBatch], worker: int) -> dict[str, np.ndarray]:
+        """A [sum, count] for the loss and for each metric."""
+        program = self.program
+        measures = {"loss": program.loss, **program.metrics}
+        totals: dict[str, Tensor] = defaultdict(
+            lambda: torch.zeros(2, dtype=torch.float64, device=self.device)
+        )
+        self._seed(0, worker)
+        program.model.eval()
+        try:
+            for batch in (batch for packed in batches for batch in self._micro_batches(packed)):
+                with program.autocast(self.device):
+                    output = program.forward(batch.inputs, self.device, training=False)
+                    values = {"accuracy": accuracy(output, batch)} | {
+                        name: total_and_count(measure, output, batch)  # type: ignore[arg-type]
+                        for name, measure in measures.items()
+                    }
+                for name, value in values.items():
+                    if value is not None:
+                        totals[name][0] += value[0]
+                        totals[name][1] += value[1]
+        finally:
+            for module in self._trained_modules:
+                module.training = True
+        return {name: pair.cpu().numpy() for name, pair in totals.items()}
+
+    def _micro_batches(self, packed: pa.RecordBatch) -> Iterator[Batch]:
+        size = self.plan.micro_batch_size or len(packed)
+        for start in range(0, len(packed), size):
+            yield to_batch(packed.slice(start, size), self.plan.layout.dtype, self.device)
+
+    def _alias_weights(self) -> None:
+        for name, view in self._views.items():
+            self.parameters[name].data = view
+
+    def _restore_buffers(self) -> None:
+        for name, agreed in self.buffers.items():
+            self.program.model.get_buffer(name).copy_(agreed)
+
+    def _seed(self, step: int, worker: int) -> None:
+        seed = int(np.random.SeedSequence([self.plan.seed, step, worker]).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        np.random.seed(seed)
+        random.seed(seed)
