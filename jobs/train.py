@@ -1,0 +1,9 @@
+"""`sparkopt train` for spark-submit, or for a Databricks Python task."""
+
+import sys
+
+from sparkopt.job.cli import main
+
+# Databricks takes any SystemExit for a failure, even one with status 0.
+if __name__ == "__main__" and (status := main(["train", *sys.argv[1:]])):
+    sys.exit(status)

@@ -1,0 +1,5 @@
+import sys
+
+from sparkopt.job.cli import main
+
+sys.exit(main())

@@ -1,0 +1,97 @@
+"""A config's names and numbers as the objects that `Trainer` takes."""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+import sparkopt
+from sparkopt import reporting
+from sparkopt.job import objectives, plan
+from sparkopt.job.config import Config, EarlyStoppingConfig
+from sparkopt.job.models import resolve_model
+from sparkopt.job.preparation.split import Examples
+from sparkopt.job.preparation.target import Target
+from sparkopt.job.schedules import make_scheduler
+from sparkopt.job.user_code import load_function
+from sparkopt.optim import KFAC, KFACScheduler
+from sparkopt.optimizers_by_name import check_name, make_optimizer
+
+
+def check_config(config: Config) -> None:
+    """Find the faults that need no data, so that nobody waits for Spark to hear of a typo."""
+    model = plan.model_name(config)
+    resolve_model(model, config.model.options)
+    is_language = config.data.task == "language"
+    if ":" not in model and (model == "lstm") != is_language:
+        raise ValueError('model "lstm" and data.task = "language" go together: set both or neither')
+    name, options = plan.optimizer_of(config)
+    _, preconditioner = make_optimizer(name, nn.Linear(1, 1), **options)
+    _kfac_schedulers(config, preconditioner)
+    _user_functions(config)
+    for package in ("tensorboard", "mlflow"):
+        if getattr(config.output, package) and not importlib.util.find_spec(package):
+            raise ValueError(f'output.{package} needs a package: pip install "sparkopt[{package}]"')
+
+
+def trainer_arguments(
+    config: Config, model: nn.Module, examples: Examples, target: Target | None, log_dir: str
+) -> dict[str, Any]:
+    """Keyword arguments for `Trainer`, from a completed config. A language model has no target."""
+    trainer = config.trainer
+    arguments = {key: value for key, value in vars(trainer).items() if value is not None}
+    del arguments["epochs"]
+    arguments |= {"loss": objectives.cross_entropy, "metrics": {}}
+    if target is not None and target.task == "regression":
+        arguments["loss"] = objectives.squared_error
+        arguments["metrics"]["mse"] = partial(objectives.squared_error, scale=target.scale)
+    functions = _user_functions(config)
+    arguments["metrics"] |= functions.pop("metrics")
+    arguments |= functions
+    arguments["callbacks"] = [make() for make in arguments["callbacks"]]
+    if config.output.tensorboard:
+        arguments["callbacks"].append(reporting.TensorBoardCallback(log_dir))
+    if config.output.mlflow:
+        arguments["callbacks"].append(reporting.MLflowCallback())
+    if isinstance(trainer.early_stopping, EarlyStoppingConfig):
+        arguments["early_stopping"] = sparkopt.EarlyStopping(**asdict(trainer.early_stopping))
+
+    name, options = plan.optimizer_of(config)
+    optimizer, preconditioner = make_optimizer(name, model, **options)
+    rate = partial(make_scheduler, config.schedule, trainer.scheduler_interval)
+    return arguments | {
+        "model": model,
+        "optimizer": optimizer,
+        "preconditioner": preconditioner,
+        "scheduler": [rate, *_kfac_schedulers(config, preconditioner)],
+        "features": examples.features,
+        "label": examples.label,
+        "weight": examples.weight,
+    }
+
+
+def _user_functions(config: Config) -> dict[str, Any]:
+    trainer = config.trainer
+    single = {"loss": trainer.loss, "transform": trainer.transform}
+    return {
+        **{key: load_function(name, f"trainer.{key}") for key, name in single.items() if name},
+        "metrics": {
+            key: load_function(name, f"trainer.metrics.{key}")
+            for key, name in trainer.metrics.items()
+        },
+        "callbacks": [load_function(name, "trainer.callbacks") for name in trainer.callbacks],
+    }
+
+
+def _kfac_schedulers(config: Config, preconditioner: KFAC | None) -> list[KFACScheduler]:
+    if preconditioner is None or not config.schedule.kfac:
+        return []
+    _, *known = inspect.signature(KFACScheduler).parameters
+    for key in config.schedule.kfac:
+        check_name(key, known, "schedule.kfac option")
+    return [KFACScheduler(preconditioner, **config.schedule.kfac)]

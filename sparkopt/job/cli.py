@@ -1,0 +1,151 @@
+"""The `sparkopt` command. Each subcommand imports what it needs, so `--help` is instant."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import logging
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from sparkopt import __version__
+from sparkopt.errors import SparkOptError
+
+_FAULT, _BAD_ARGUMENT, _INTERRUPTED = 1, 2, 130
+_JAVA_LINE = re.compile(r"\s+at [\w$./<>]+\(|\s+\.\.\. \d+ more|Caused by: |Driver stacktrace")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. A known fault is one message, with no stack."""
+    args = _parser().parse_args(arguments)
+    try:
+        with _log_to_console():
+            args.run(args)
+    except KeyboardInterrupt:
+        return _report("interrupted", _INTERRUPTED)
+    except Exception as error:
+        message = None if args.debug else _explain(error)
+        if message is None:
+            raise
+        return _report(message, _BAD_ARGUMENT if isinstance(error, ValueError) else _FAULT)
+    return 0
+
+
+def _train(args: argparse.Namespace) -> None:
+    from sparkopt.job.config import Config
+    from sparkopt.job.parsing import load_config
+    from sparkopt.job.train import train
+
+    flags = {"data.path": args.data, "data.label": args.label, "output.path": args.output}
+    settings = [
+        f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in flags.items() if v is not None
+    ]
+    train(load_config(Config, args.config, [*args.set, *settings]), overwrite=args.overwrite)
+
+
+def _predict(args: argparse.Namespace) -> None:
+    from sparkopt.job.config import ReadConfig
+    from sparkopt.job.parsing import load_config
+    from sparkopt.job.predict import predict
+
+    read = load_config(ReadConfig, None, args.set).read
+    names = ("column", "overwrite", "batch_size", "on_invalid", "precision", "device")
+    predict(args.model, args.data, args.output, read, **{n: getattr(args, n) for n in names})
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    from sparkopt.job.config import ReadConfig
+    from sparkopt.job.parsing import load_config
+    from sparkopt.job.reading import read_table
+    from sparkopt.job.session import spark_session
+
+    read = load_config(ReadConfig, None, args.set).read
+    with spark_session() as spark:
+        print(read_table(spark, args.path, read).describe())
+
+
+def _fashion_mnist(args: argparse.Namespace) -> None:
+    from sparkopt.job.fashion_mnist import convert
+
+    for split, rows in convert(args.idx_dir, args.output, overwrite=args.overwrite).items():
+        print(f"Wrote {rows:,} rows to {args.output / split}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("sparkopt", description="Train PyTorch models on Spark.")
+    parser.add_argument("--version", action="version", version=f"sparkopt {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: object, summary: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(run=run)
+        subparser.add_argument("--debug", action="store_true", help="show a fault's whole stack")
+        return subparser
+
+    train = command("train", _train, "train a model; with no data, on a cut of Fashion-MNIST")
+    train.add_argument("config", nargs="?", metavar="CONFIG.toml")
+    train.add_argument("--data", metavar="PATH", help="a file, a folder or a catalog table")
+    train.add_argument("--label", metavar="COLUMN", help="the column to predict")
+    train.add_argument("--output", metavar="DIR", help="default: a new folder under runs/")
+
+    predict = command("predict", _predict, "write a table with its predictions as Parquet")
+    predict.add_argument("model", metavar="DIR", help="the output of `sparkopt train`")
+    predict.add_argument("--data", metavar="PATH", required=True, help="the rows to score")
+    predict.add_argument("--output", metavar="PATH", required=True, help="a folder for the Parquet")
+    predict.add_argument("--column", metavar="NAME", default="prediction", help="the new column")
+    predict.add_argument("--batch-size", metavar="ROWS", type=int, default=1024)
+    predict.add_argument("--on-invalid", choices=["error", "skip"], default="error")
+    predict.add_argument("--precision", choices=["bf16", "fp16"])
+    predict.add_argument(
+        "--device", choices=["cpu", "cuda"], help="default: the task's GPU, if any"
+    )
+
+    inspect = command("inspect", _inspect, "show how a file will be read")
+    inspect.add_argument("path", metavar="PATH")
+
+    convert = command("fashion-mnist", _fashion_mnist, "turn Fashion-MNIST's files into Parquet")
+    convert.add_argument("idx_dir", metavar="IDX_DIR", type=Path, help="holds the four IDX files")
+    convert.add_argument("--output", metavar="DIR", type=Path, default="data/fashion-mnist")
+
+    for reader in (train, predict, inspect):
+        reader.add_argument(
+            "--set", action="append", default=[], metavar="KEY=VALUE", help="set a config key"
+        )
+    for writer in (train, predict, convert):
+        writer.add_argument("--overwrite", action="store_true", help="replace an earlier output")
+    return parser
+
+
+@contextmanager
+def _log_to_console() -> Iterator[None]:
+    logger, handler = logging.getLogger("sparkopt"), logging.StreamHandler()
+    level = logger.level
+    if not logger.hasHandlers():  # otherwise the host has its own plans for messages
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def _explain(error: Exception) -> str | None:
+    """The message for a fault that the user can mend, or None for a bug."""
+    if isinstance(error, ModuleNotFoundError) and error.name in ("pyspark", "py4j", "pandas"):
+        return f'this command needs {error.name}: pip install "sparkopt[spark]"'
+    if type(error).__module__.startswith(("py4j", "pyspark")):
+        from sparkopt.cluster.jobs import diagnose
+
+        return str(diagnose(error)).partition("\n")[0]
+    if isinstance(error, SparkOptError | ValueError | OSError):
+        return "\n".join(line for line in str(error).splitlines() if not _JAVA_LINE.match(line))
+    return None
+
+
+def _report(message: str, status: int) -> int:
+    print(f"sparkopt: {message}", file=sys.stderr)
+    return status

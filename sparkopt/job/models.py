@@ -1,0 +1,156 @@
+"""The built-in models, and the call that builds one of them or the user's own."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, get_type_hints
+
+import torch
+from torch import Tensor, nn
+
+from sparkopt.job.parsing import convert
+from sparkopt.job.user_code import load_function
+from sparkopt.optimizers_by_name import check_name
+
+_FROM_DATA = ("input_shape", "outputs")
+
+
+class MLP(nn.Module):
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        outputs: int,
+        hidden: Sequence[int] = (256, 128, 100),
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        widths = [math.prod(input_shape), *hidden]
+        self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
+        self.dropout = nn.Dropout(dropout)
+        self.head = nn.Linear(widths[-1], outputs)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        values = rows.reshape(len(rows), -1).to(self.head.weight.dtype)
+        for layer in self.hidden:
+            values = self.dropout(layer(values).relu())
+        return self.head(values)
+
+
+class CNN(nn.Module):
+    """A 3 × 3 convolution and a 2 × 2 pooling for each of `channels`, then an MLP."""
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        outputs: int,
+        image_shape: Sequence[int] = (),
+        channels: Sequence[int] = (16, 32),
+        hidden: Sequence[int] = (128,),
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.image_shape = _image_shape(input_shape, image_shape)
+        depths = [self.image_shape[0], *channels]
+        self.convolutions = nn.ModuleList(
+            nn.Conv2d(before, after, kernel_size=3, padding=1) for before, after in pairwise(depths)
+        )
+        sides = [math.ceil(side / 2 ** len(channels)) for side in self.image_shape[1:]]
+        self.mlp = MLP([depths[-1], *sides], outputs, hidden, dropout)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        images = rows.reshape(-1, *self.image_shape).to(self.mlp.head.weight.dtype)
+        for convolution in self.convolutions:
+            images = nn.functional.max_pool2d(convolution(images).relu(), 2, ceil_mode=True)
+        return self.mlp(images)
+
+
+class WordLSTM(nn.Module):
+    """Scores the next word at each position, as [rows, words, positions]. Embeddings are tied."""
+
+    def __init__(self, outputs: int, width: int = 64, layers: int = 1, dropout: float = 0.2):
+        super().__init__()
+        self.embedding = nn.Embedding(outputs, width)
+        nn.init.uniform_(self.embedding.weight, -0.1, 0.1)
+        self.dropout = nn.Dropout(dropout)
+        between_layers = dropout if layers > 1 else 0.0
+        self.lstm = nn.LSTM(width, width, layers, batch_first=True, dropout=between_layers)
+        self.head = nn.Linear(width, outputs)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, words: Tensor) -> Tensor:
+        states, _ = self.lstm(self.dropout(self.embedding(words)))
+        return self.head(self.dropout(states)).transpose(1, 2)
+
+
+_BUILT_IN: dict[str, type[nn.Module]] = {"mlp": MLP, "cnn": CNN, "lstm": WordLSTM}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """All that it takes to build the same model again."""
+
+    name: str
+    options: dict[str, Any]
+    input_shape: tuple[int, ...] | None  # of one row; None for bytes that a transform decodes
+    outputs: int
+
+    def build(self, seed: int = 0) -> nn.Module:
+        factory, options = resolve_model(self.name, self.options)
+        wanted = [key for key in _FROM_DATA if key in inspect.signature(factory).parameters]
+        if self.input_shape is None and self.name in _BUILT_IN:
+            raise ValueError("a binary column needs your own model: set model.name=module:function")
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            model = factory(**{key: getattr(self, key) for key in wanted}, **options)
+        if not isinstance(model, nn.Module):
+            raise ValueError(f"{self.name} returned a {type(model).__name__}, not a torch Module")
+        return model
+
+
+def resolve_model(name: str, options: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The model's factory and its checked options.
+
+    A built-in model's defaults are filled in, so that a stored model outlives a change to them.
+    """
+    if ":" not in name:
+        check_name(name, [*_BUILT_IN, "module:function"], "model")
+    factory = _BUILT_IN.get(name) or load_function(name, "model.name")
+    parameters = inspect.signature(factory).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    defaults = {p.name: p.default for p in named if p.name not in _FROM_DATA}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    for key in options:
+        if key in _FROM_DATA or not takes_any:
+            check_name(key, defaults, f"{name} option")
+    for key, default in defaults.items():
+        if default is inspect.Parameter.empty and key not in options:
+            raise ValueError(f"{name} needs the argument {key!r}: set model.{key}")
+    if name not in _BUILT_IN:
+        return factory, options
+
+    hints = get_type_hints(_BUILT_IN[name].__init__)
+    checked = {k: convert(v, hints[k], f"model.{k}") for k, v in (defaults | options).items()}
+    for key, value in checked.items():
+        sizes = value if isinstance(value, tuple) else [value]
+        if any(isinstance(size, int) and size < 1 for size in sizes):
+            raise ValueError(f"model.{key} must be above 0, not {value}")
+    return factory, checked
+
+
+def _image_shape(input_shape: Sequence[int], given: Sequence[int]) -> tuple[int, ...]:
+    """Channels, height and width. A flat row is taken for a square image of one channel."""
+    shape = tuple(given or input_shape)
+    if len(shape) == 1:
+        shape = (math.isqrt(shape[0]),) * 2
+    if len(shape) == 2:
+        shape = (1, *shape)
+    if len(shape) != 3 or math.prod(shape) != math.prod(input_shape):
+        raise ValueError(
+            f"rows of {math.prod(input_shape)} values are not images of {list(shape)}: "
+            "set model.image_shape to [channels, height, width]"
+        )
+    return shape

@@ -1,0 +1,103 @@
+"""What a config leaves open about training, chosen so that a first run is quick."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from pyspark import SparkContext
+
+from sparkopt.cluster.resources import await_slots
+from sparkopt.engines import barrier
+from sparkopt.errors import ClusterError
+from sparkopt.job.config import Config, OptimizerConfig
+
+_DEFAULT_RATE = 3e-3
+_FEWEST_STEPS = 500
+_ROWS_PER_WORKER = 50_000  # with fewer, a worker costs more in traffic than it saves
+_STEPS_PER_BLOCK = 100
+
+
+@dataclass(frozen=True)
+class Cluster:
+    slots: int
+    obstacle_to_barrier: str | None = None
+
+    @classmethod
+    def of(cls, context: SparkContext, config: Config) -> Cluster:
+        trainer, slots = config.trainer, max(1, await_slots(context, 1))
+        try:
+            barrier.check_cluster(context, trainer.num_workers or 1, trainer.allow_unencrypted)
+        except ClusterError as error:
+            return cls(slots, str(error).partition(";")[0])
+        return cls(slots)
+
+
+def model_name(config: Config) -> str:
+    return config.model.name or ("lstm" if config.data.task == "language" else "mlp")
+
+
+def optimizer_of(config: Config) -> tuple[str, dict[str, object]]:
+    if config.optimizer.name is None:
+        return "adamw", {"lr": _DEFAULT_RATE, **config.optimizer.options}
+    return config.optimizer.name, config.optimizer.options
+
+
+def complete(config: Config, rows: int, cluster: Cluster) -> Config:
+    """Fill in the model, optimizer, schedule, engine, batch size, epochs and workers.
+
+    All but the engine and the workers depend on the rows alone. A synchronous run gives one model
+    for any number of workers, and BMUF with one worker is just its inner optimizer, so up to
+    _ROWS_PER_WORKER rows every cluster trains the same model.
+    """
+    trainer = config.trainer
+    name, options = optimizer_of(config)
+    # A step on "rdd" is several Spark jobs, which only BMUF's blocks make cheap.
+    engine = trainer.engine or (
+        "rdd" if cluster.obstacle_to_barrier or name == "bmuf" else "barrier"
+    )
+    batch_size = trainer.batch_size or _batch_size(rows)
+    steps_per_epoch = math.ceil(rows / batch_size)
+    epochs = trainer.epochs or min(30, max(10, math.ceil(_FEWEST_STEPS / steps_per_epoch)))
+
+    workers = math.ceil(rows / _ROWS_PER_WORKER)
+    if engine == "rdd" and config.optimizer.name is None:
+        name, options = "bmuf", {"inner": name, "sync_iter": _STEPS_PER_BLOCK, **options}
+    else:
+        workers = max(2, workers)
+    workers = max(min(workers, cluster.slots, batch_size), trainer.min_workers or 1)
+
+    # NT-ASGD's average takes the place of a decaying rate.
+    schedule = config.schedule.name or ("constant" if name == "ntasgd" else "cosine")
+    return replace(
+        config,
+        model=replace(config.model, name=model_name(config)),
+        optimizer=OptimizerConfig(name, options),
+        schedule=replace(config.schedule, name=schedule),
+        trainer=replace(
+            trainer,
+            engine=engine,
+            batch_size=batch_size,
+            epochs=epochs,
+            num_workers=trainer.num_workers or workers,
+        ),
+    )
+
+
+def describe(given: Config, planned: Config, cluster: Cluster) -> list[str]:
+    trainer = planned.trainer
+    options = ", ".join(f"{key}={value}" for key, value in planned.optimizer.options.items())
+    because = ""
+    if given.trainer.engine is None and cluster.obstacle_to_barrier:
+        because = f" ({cluster.obstacle_to_barrier})"
+    return [
+        f"Optimizer: {planned.optimizer.name}({options}), {planned.schedule.name} schedule",
+        f"Run: engine={trainer.engine}{because}, num_workers={trainer.num_workers}, "
+        f"batch_size={trainer.batch_size}, epochs={trainer.epochs}",
+    ]
+
+
+def _batch_size(rows: int) -> int:
+    """256, but smaller for at least 8 steps an epoch, or larger for at most about 2,000."""
+    size = min(max(256, rows // 1000), max(8, rows // 8), 8192)
+    return 1 << (size.bit_length() - 1)

@@ -1,0 +1,171 @@
+"""Which columns become features, and as what kind."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from pyspark.sql import DataFrame, Row
+from pyspark.sql import functions as F
+
+from sparkopt.errors import DataError
+from sparkopt.job.config import DataConfig
+from sparkopt.job.preparation.columns import Columns, Kind, can_read_as, kind_of
+from sparkopt.job.reading import match_column
+
+_NAMED_LIKE_AN_ID = re.compile(r"(^|[\W_])(id|uuid|guid)$", re.IGNORECASE)
+_MOST_CATEGORIES_OF_AN_ID = 1000
+_FEWEST_VALUES_OF_AN_ID = 10
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    kind: Kind
+    slot: str  # a plain name to work under: Spark ML cannot take dots or backticks
+    insisted: bool  # named in the config, so never left out for its looks
+    missing: int = 0
+
+
+def find_label(columns: Columns, data: DataConfig) -> str:
+    if data.label is None and not any(name.casefold() == "label" for name in columns):
+        raise ValueError(f"name the column to predict with --label; there are {listed(columns)}")
+    name = match_column(data.label or "label", list(columns))
+    if not can_read_as("category", columns[name][1]):
+        raise DataError(
+            f"label {name!r} is {columns[name][1].simpleString()}, and the job needs one class or "
+            "number a row: name another label, or use Trainer from Python"
+        )
+    return name
+
+
+def find_candidates(
+    columns: Columns, reserved: list[str], data: DataConfig, *, has_transform: bool
+) -> list[Candidate]:
+    """The columns that may become features, judging by the config and the types alone."""
+    features, exclude, categorical, numeric = (
+        [match_column(name, list(columns)) for name in names]
+        for names in (data.features, data.exclude, data.categorical, data.numeric)
+    )
+    # Sorted, so that neither the order of the columns nor the case of the header changes the model.
+    names = list(dict.fromkeys(features)) or sorted(columns, key=str.casefold)
+    names = [name for name in names if name not in exclude and name not in reserved]
+    insisted = {*features, *categorical, *numeric}
+    if contradicted := insisted.difference(names) | set(categorical).intersection(numeric):
+        raise ValueError(
+            f"the [data] table gives two roles to {listed(sorted(contradicted))}: keep one"
+        )
+    if len(names) > data.max_columns:
+        raise DataError(
+            f"there are {len(names):,} feature columns, and the limit is {data.max_columns:,}: "
+            "pack them into one array column, or raise data.max_columns"
+        )
+
+    candidates: list[Candidate] = []
+    unusable: dict[str, str] = {}
+    for name in names:
+        data_type = columns[name][1]
+        kind: Kind | None = "category" if name in categorical else kind_of(data_type)
+        if name in numeric and kind != "number":
+            raise DataError(
+                f"data.numeric names {name!r}, which is read as {data_type.simpleString()}: "
+                "give its type in read.types"
+            )
+        if kind is None or not can_read_as(kind, data_type):
+            unusable[name] = data_type.simpleString()
+        elif kind == "bytes" and not (has_transform and len(names) == 1):
+            unusable[name] = "binary"
+        else:
+            candidates.append(Candidate(name, kind, f"x{len(candidates)}", name in insisted))
+    if unusable:
+        raise DataError(_explain_unusable(unusable))
+    return candidates
+
+
+def select(
+    training: DataFrame, rows: int, candidates: list[Candidate], data: DataConfig
+) -> tuple[list[Candidate], dict[str, list[str]]]:
+    """The candidates that are worth keeping, and the names of the others by reason."""
+    profiles = _profile(training, [c.slot for c in candidates if c.kind in ("number", "date")])
+    profiles |= _profile(training, [c.slot for c in candidates if c.kind == "category"], text=True)
+    kept: list[Candidate] = []
+    left_out: dict[str, list[str]] = {}
+    for candidate in candidates:
+        profile = profiles.get(candidate.slot)
+        if profile is None:
+            kept.append(candidate)
+        elif reason := _reason_to_leave_out(candidate, profile, rows):
+            left_out.setdefault(reason, []).append(candidate.name)
+        else:
+            kind = "category" if _is_id_code(candidate, profile) else candidate.kind
+            if kind == "category" and profile.distinct > data.max_categories:
+                raise DataError(
+                    f"column {candidate.name!r} has about {profile.distinct:,} categories, and the "
+                    f"limit is {data.max_categories:,}: add it to data.exclude, or raise "
+                    "data.max_categories"
+                )
+            kept.append(replace(candidate, kind=kind, missing=rows - profile.present))
+    if not kept:
+        reasons = "".join(f"; {listed(names)}: {why}" for why, names in left_out.items())
+        raise DataError(f"no column is left to learn from{reasons}: name some in data.features")
+    return kept, left_out
+
+
+def listed(names: Iterable[str], most: int = 12) -> str:
+    names = list(names)
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + rest
+
+
+def _explain_unusable(types: dict[str, str]) -> str:
+    columns = ", ".join(f"{name!r} ({data_type})" for name, data_type in types.items())
+    cure = "leave such columns out with data.exclude"
+    if "binary" in types.values():
+        cure += "; binary can be data.categorical, or the one feature of a trainer.transform"
+    return f"a model cannot take column {columns}: {cure}"
+
+
+def _profile(training: DataFrame, slots: list[str], *, text: bool = False) -> dict[str, Row]:
+    """One job for any number of columns: they are stacked, so the plan does not grow with them."""
+    if not slots:
+        return {}
+    value = F.col("value")
+    stacked = training.select(F.posexplode(F.array(*slots)).alias("position", "value"))
+    profiles = stacked.groupBy("position").agg(
+        F.count(value).alias("present"),
+        F.approx_count_distinct(value, 0.02).alias("distinct"),
+        F.min(value).alias("low"),
+        F.max(value).alias("high"),
+        (F.lit(False) if text else F.bool_and(value == F.rint(value))).alias("whole"),
+    )
+    return {slots[row.position]: row for row in profiles.collect()}
+
+
+def _reason_to_leave_out(candidate: Candidate, profile: Row, rows: int) -> str | None:
+    if not profile.present:
+        return "always missing"
+    if candidate.insisted:
+        return None
+    # A category that is sometimes missing does vary.
+    if profile.low == profile.high and (candidate.kind != "category" or profile.present == rows):
+        return "constant"
+    return "like an identifier" if _is_identifier(candidate, profile) else None
+
+
+def _is_identifier(candidate: Candidate, profile: Row) -> bool:
+    if candidate.kind == "date" or profile.distinct < _FEWEST_VALUES_OF_AN_ID:
+        return False
+    mostly_unique = profile.distinct > profile.present / 2
+    if _is_id_code(candidate, profile):
+        return bool(mostly_unique or profile.distinct > _MOST_CATEGORIES_OF_AN_ID)
+    if candidate.kind == "category":
+        return bool(mostly_unique)
+    counts_the_rows = profile.high - profile.low < 2 * profile.present
+    return bool(profile.whole and counts_the_rows and profile.distinct > 0.93 * profile.present)
+
+
+def _is_id_code(candidate: Candidate, profile: Row) -> bool:
+    """`store_id` names a thing, even where it is written as a number."""
+    is_code = candidate.kind == "category" or (candidate.kind == "number" and profile.whole)
+    return is_code and not candidate.insisted and bool(_NAMED_LIKE_AN_ID.search(candidate.name))

@@ -1,0 +1,54 @@
+"""Training and validation rows, told apart by their content."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from sparkopt.errors import DataError
+from sparkopt.job.config import DataConfig
+
+IS_TRAINING = "is_training"
+_BUCKETS = 1_000_000
+_SALT = "validation"  # keeps the split apart from the order that Trainer derives from the same seed
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Rows that are ready for `Trainer`, and what was decided on the way."""
+
+    training: DataFrame
+    validation: DataFrame
+    training_rows: int
+    validation_rows: int
+    features: list[str]
+    label: str
+    notes: list[str]
+    weight: str | None = None
+    unlabelled_rows: int = 0
+
+
+def mark_training(
+    rows: DataFrame, validation: DataFrame | None, data: DataConfig, seed: int
+) -> DataFrame:
+    """All rows with the column IS_TRAINING. Equal rows fall on one side, wherever they stand."""
+    if validation is not None:
+        marked = rows.withColumn(IS_TRAINING, F.lit(True))
+        return marked.unionByName(validation.withColumn(IS_TRAINING, F.lit(False)))
+    content: list[Column | str] = [F.lit(_SALT), F.lit(seed), *rows.columns]
+    bucket = F.pmod(F.xxhash64(*content), F.lit(_BUCKETS))
+    return rows.withColumn(IS_TRAINING, bucket >= data.validation_fraction * _BUCKETS)
+
+
+def describe_split(training: int, validation: int, data: DataConfig) -> str:
+    """A line for the user, or an error if a side is empty."""
+    if not training or not validation:
+        cure = "use more rows" if data.validation else "use more rows or set data.validation"
+        raise DataError(
+            f"{training} training rows and {validation} validation rows are usable, "
+            f"and each side needs at least one: {cure}"
+        )
+    origin = f"from {data.validation}" if data.validation else "split off by content"
+    return f"Rows: {training:,} for training, {validation:,} for validation ({origin})"

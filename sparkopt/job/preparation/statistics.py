@@ -1,0 +1,103 @@
+"""Fills, scales and categories, learnt from the training rows by Spark ML's estimators."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from pyspark.ml.feature import Imputer, StandardScaler, StringIndexer, VectorAssembler
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from sparkopt.job.config import DataConfig
+from sparkopt.job.preparation.selection import Candidate
+from sparkopt.job.preparation.table import MISSING_CATEGORY, Feature, Scaling, numeric_parts
+from sparkopt.job.preparation.target import LABEL, Target
+
+_KEPT_BITS = 16
+_ROUNDING_NOISE = 1e-12
+
+
+def fit_statistics(
+    training: DataFrame,
+    candidates: list[Candidate],
+    shapes: dict[str, tuple[int, ...]],
+    target: Target,
+    data: DataConfig,
+) -> tuple[tuple[Feature, ...], Target]:
+    numbers = {
+        (candidate.slot, part): value
+        for candidate in candidates
+        if candidate.kind in ("number", "date")
+        for part, value in numeric_parts(F.col(candidate.slot), candidate.kind).items()
+    }
+    if target.task == "regression" and data.standardize_label:
+        numbers[LABEL, "value"] = F.col(LABEL).cast("double")
+    scalings: dict[str, dict[str, Scaling]] = {}
+    fitted = _fit_scalings(training, list(numbers.values()), data.fill)
+    for (slot, part), scaling in zip(numbers, fitted, strict=True):
+        scalings.setdefault(slot, {})[part] = scaling
+    categories = _fit_categories(training, [c.slot for c in candidates if c.kind == "category"])
+
+    features = tuple(
+        Feature(
+            candidate.name,
+            candidate.kind,
+            _usable(scalings.get(candidate.slot, {}), candidate, data),
+            categories.get(candidate.slot, ()),
+            shapes.get(candidate.slot, ()),
+        )
+        for candidate in candidates
+    )
+    if LABEL in scalings:
+        label = scalings[LABEL]["value"]
+        target = replace(target, mean=label.mean, scale=label.scale or 1.0)
+    return features, target
+
+
+def _usable(
+    scalings: dict[str, Scaling], candidate: Candidate, data: DataConfig
+) -> dict[str, Scaling]:
+    if candidate.kind == "date":  # always standardised; a plain date has no time of day to keep
+        varying = {part: scaling for part, scaling in scalings.items() if scaling.scale}
+        return varying or {"time": replace(scalings["time"], scale=scalings["time"].mean or 1.0)}
+    return {
+        part: replace(s, scale=s.scale or 1.0) if data.standardize else Scaling(s.fill)
+        for part, s in scalings.items()
+    }
+
+
+def _fit_scalings(training: DataFrame, values: list[Column], strategy: str) -> list[Scaling]:
+    if not values:
+        return []
+    raw, filled = ([f"{step}{n}" for n in range(len(values))] for step in ("raw", "filled"))
+    numbers = training.select(*(value.alias(name) for value, name in zip(values, raw, strict=True)))
+    # An approximate median would depend on the order of the rows.
+    imputer = Imputer(strategy=strategy, inputCols=raw, outputCols=filled, relativeError=0.0)
+    fills = imputer.fit(numbers)
+    vectors = VectorAssembler(inputCols=filled, outputCol="all").transform(fills.transform(numbers))
+    scaler = StandardScaler(inputCol="all").fit(vectors)
+    moments = fills.surrogateDF.collect()[0], scaler.mean.toArray(), scaler.std.toArray()
+    return [_rounded(*map(float, column)) for column in zip(*moments, strict=True)]
+
+
+def _rounded(fill: float, mean: float, deviation: float) -> Scaling:
+    """Drop the last bits of each sum, which depend on how the rows were partitioned.
+
+    `Trainer` orders rows by a hash of their values, so a last bit would change every batch.
+    """
+    if deviation <= _ROUNDING_NOISE * abs(mean):
+        deviation = 0.0
+    _, exponent = math.frexp(deviation or mean)
+    unit = math.ldexp(1.0, exponent - _KEPT_BITS)
+    return Scaling(*(round(value / unit) * unit for value in (fill, mean, deviation)))
+
+
+def _fit_categories(training: DataFrame, slots: list[str]) -> dict[str, tuple[str, ...]]:
+    if not slots:
+        return {}
+    indexer = StringIndexer(
+        inputCols=slots, outputCols=[f"{s}_index" for s in slots], stringOrderType="alphabetAsc"
+    )
+    labels = indexer.fit(training.select(*slots).fillna(MISSING_CATEGORY)).labelsArray
+    return dict(zip(slots, map(tuple, labels), strict=True))

@@ -1,0 +1,138 @@
+"""A fitted preparation: plain values that turn a table into features under any Spark version."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pyspark.ml.feature import OneHotEncoder, StringIndexerModel, VectorAssembler
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from sparkopt.errors import DataError
+from sparkopt.job.preparation.columns import (
+    Columns,
+    Kind,
+    can_read_as,
+    canonical,
+    date_parts,
+    flat_columns,
+    quoted,
+    unused_name,
+)
+from sparkopt.job.preparation.target import Target
+from sparkopt.job.reading import match_column
+
+MISSING_CATEGORY = "(missing)"
+
+
+@dataclass(frozen=True)
+class Scaling:
+    fill: float
+    mean: float = 0.0
+    scale: float = 1.0
+
+    def apply(self, value: Column) -> Column:
+        return (F.coalesce(value, F.lit(self.fill)) - self.mean) / self.scale
+
+
+@dataclass(frozen=True)
+class Feature:
+    name: str
+    kind: Kind
+    scalings: dict[str, Scaling] = field(default_factory=dict)  # by part; see `numeric_parts`
+    categories: tuple[str, ...] = ()
+    shape: tuple[int, ...] = ()
+
+    @property
+    def passes_through(self) -> bool:
+        return self.kind in ("array", "bytes")
+
+    @property
+    def width(self) -> int:
+        if self.passes_through:
+            return math.prod(self.shape)
+        return len(self.scalings) + len(self.categories)
+
+
+@dataclass(frozen=True)
+class TablePreparation:
+    features: tuple[Feature, ...]
+    target: Target
+
+    @property
+    def input_shape(self) -> tuple[int, ...] | None:
+        """An array that is the only feature keeps its shape; anything else is joined flat."""
+        first = self.features[0]
+        if len(self.features) == 1 and first.passes_through:
+            return first.shape or None
+        return (sum(feature.width for feature in self.features),)
+
+    @property
+    def outputs(self) -> int:
+        return self.target.outputs
+
+    def add_features(self, frame: DataFrame) -> tuple[DataFrame, list[str]]:
+        """`frame` with the model's inputs among its columns, and their names."""
+        columns = flat_columns(frame)
+        values = [read_column(columns, feature.name, feature.kind) for feature in self.features]
+        return self.encode(frame, values)
+
+    def encode(self, frame: DataFrame, values: Sequence[Column]) -> tuple[DataFrame, list[str]]:
+        """Like `add_features`, given each feature's canonical value."""
+        vector = unused_name("features", [*frame.columns, *(f.name for f in self.features)])
+        scalars: dict[str, Column] = {}
+        categories: dict[str, list[str]] = {}
+        arrays: dict[str, Column] = {}
+        for number, (feature, value) in enumerate(zip(self.features, values, strict=True)):
+            slot = f"_{vector}_{number}"
+            if feature.passes_through:
+                arrays[feature.name] = value  # under its own name, for Trainer's messages
+            elif feature.kind == "category":
+                scalars[slot] = F.coalesce(value, F.lit(MISSING_CATEGORY))
+                categories[slot] = list(feature.categories)
+            else:
+                parts = numeric_parts(value, feature.kind)
+                scalars |= {f"{slot}_{p}": s.apply(parts[p]) for p, s in feature.scalings.items()}
+        present = {name.casefold() for name in frame.columns}
+        new_arrays = {name: v for name, v in arrays.items() if name.casefold() not in present}
+        added = [value.alias(name) for name, value in (scalars | new_arrays).items()]
+        encoded = frame.select("*", *added)
+        by_folded = {name.casefold(): name for name in encoded.columns}
+        names = [by_folded[name.casefold()] for name in arrays]
+        if not scalars:
+            return encoded, names
+
+        encoded = _one_hot(encoded, categories)
+        slots = [f"{slot}_hot" if slot in categories else slot for slot in scalars]
+        encoded = VectorAssembler(inputCols=slots, outputCol=vector).transform(encoded)
+        kept = [*frame.columns, *new_arrays, vector]
+        return encoded.select(*map(quoted, kept)), [vector, *names]
+
+
+def numeric_parts(value: Column, kind: Kind) -> dict[str, Column]:
+    return date_parts(value) if kind == "date" else {"value": value}
+
+
+def read_column(columns: Columns, name: str, kind: Kind) -> Column:
+    """The canonical value of the column that `name` matches, in a file other than the first."""
+    column, data_type = columns[match_column(name, list(columns))]
+    if not can_read_as(kind, data_type):
+        raise DataError(
+            f"column {name!r} is {data_type.simpleString()} here, but of the kind {kind!r} in the "
+            "training rows: convert it, or give its type in read.types"
+        )
+    return canonical(column, data_type, kind)
+
+
+def _one_hot(frame: DataFrame, categories: dict[str, list[str]]) -> DataFrame:
+    """An unseen category gets the last index, which the encoder drops: it becomes all zeros."""
+    if not categories:
+        return frame
+    indices, hot = ([f"{slot}_{step}" for slot in categories] for step in ("index", "hot"))
+    indexed = StringIndexerModel.from_arrays_of_labels(
+        list(categories.values()), list(categories), indices, handleInvalid="keep"
+    ).transform(frame)
+    # The sizes come from the indexer's metadata, so this `fit` reads no rows.
+    return OneHotEncoder(inputCols=indices, outputCols=hot).fit(indexed).transform(indexed)

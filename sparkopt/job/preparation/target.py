@@ -1,0 +1,152 @@
+"""The label: whether it names classes or is a number, and how a model's output maps back to it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pyspark.ml.feature import IndexToString, StringIndexerModel
+from pyspark.sql import Column, DataFrame, Row
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from sparkopt.errors import DataError
+from sparkopt.job.config import DataConfig
+from sparkopt.job.preparation.columns import quoted
+from sparkopt.job.preparation.split import IS_TRAINING
+
+LABEL = "y"  # the label as text, whatever its type
+
+_MOST_NUMBERED_CLASSES = 1000
+_FEWEST_ROWS_PER_CLASS = 2
+_ALWAYS_PLAUSIBLE_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    task: Literal["classification", "regression"]
+    type: str  # in Spark SQL's words
+    classes: tuple[str, ...] = ()
+    mean: float = 0.0
+    scale: float = 1.0
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes) or 1
+
+    def encode(self, rows: DataFrame) -> DataFrame:
+        """Replace LABEL by a class number, or by the standardised value."""
+        if self.task == "regression":
+            return rows.withColumn(LABEL, (F.col(LABEL).cast("double") - self.mean) / self.scale)
+        indexer = StringIndexerModel.from_labels(list(self.classes), LABEL, "class_number")
+        return indexer.transform(rows).withColumn(LABEL, F.col("class_number").cast("long"))
+
+    def decode(self, scored: DataFrame, scores: str, output: str) -> DataFrame:
+        """Add the column `output`, in the label's own terms."""
+        if self.task == "regression":
+            value = F.col(scores)
+            if isinstance(scored.schema[scores].dataType, T.ArrayType):
+                value = value[0]
+            return scored.withColumn(output, value.cast("double") * self.scale + self.mean)
+        named = add_likeliest(scored, scores, self.classes, output)
+        return named.withColumn(output, quoted(output).cast(self.type))
+
+
+def add_likeliest(
+    scored: DataFrame, scores: str, classes: tuple[str, ...], output: str
+) -> DataFrame:
+    """Add the class with the highest logit as `output`, and its softmax as `output`_probability."""
+    top, number = f"{scores}_top", f"{scores}_number"
+    ranked = scored.withColumn(top, F.array_max(scores))
+    ranked = ranked.withColumn(number, F.expr(f"array_position({scores}, {top}) - 1"))
+    total = F.aggregate(scores, F.lit(0.0), lambda so_far, x: so_far + F.exp(x - F.col(top)))
+    named = IndexToString(inputCol=number, outputCol=output, labels=list(classes)).transform(ranked)
+    return named.withColumn(f"{output}_probability", 1 / total).drop(top, number)
+
+
+def label_statistics(data_type: T.DataType) -> list[Column]:
+    """The aggregates that `choose_target` reads."""
+    statistics = [
+        F.count(LABEL).alias("labelled"),
+        F.approx_count_distinct(LABEL, 0.02).alias("distinct"),
+    ]
+    if isinstance(data_type, T.NumericType):
+        number = F.col(LABEL).cast("double")
+        statistics += [
+            F.min(number).alias("low"),
+            F.max(number).alias("high"),
+            F.bool_and(number == F.rint(number)).alias("whole"),
+        ]
+    return statistics
+
+
+def choose_target(
+    rows: DataFrame, name: str, data_type: T.DataType, statistics: Row, data: DataConfig
+) -> tuple[Target, list[str]]:
+    """The target, not yet scaled, and lines that explain it."""
+    is_number = isinstance(data_type, T.NumericType)
+    if data.task == "regression" and not is_number:
+        raise DataError(
+            f"label {name!r} is {data_type.simpleString()}, and regression needs numbers: "
+            "see how the file is read with `sparkopt inspect`"
+        )
+    if data.task == "regression" or (
+        data.task is None and is_number and not _numbers_are_classes(statistics)
+    ):
+        hint = '; data.task = "classification" makes them classes' if statistics.whole else ""
+        values = f"values from {statistics.low:g} to {statistics.high:g}{hint}"
+        return Target(name, "regression", "double"), [f"Task: regression of {name!r} ({values})"]
+
+    if data.task is None and _too_few_rows_per_class(statistics):
+        raise DataError(
+            f"label {name!r} is text that differs in most rows: if it holds numbers, see how they "
+            'are read with `sparkopt inspect`; if classes, set data.task = "classification"'
+        )
+    counts = _count_classes(rows, name, data.max_classes)
+    classes = tuple(sorted((row[LABEL] for row in counts), key=float if is_number else str))
+    shown = ", ".join(classes[:10]) + (", ..." if len(classes) > 10 else "")
+    hint = '; data.task = "regression" makes them numbers' if is_number and not data.task else ""
+    notes = [f"Task: classification of {name!r} into {len(classes):,} classes ({shown}{hint})"]
+    notes += _check_unseen_classes(counts, name)
+    return Target(name, "classification", data_type.simpleString(), classes), notes
+
+
+def _numbers_are_classes(statistics: Row) -> bool:
+    """Two whole numbers, or a numbering 0, 1, 2... or 1, 2, 3... that has no gaps."""
+    if not statistics.whole or _too_few_rows_per_class(statistics):
+        return False
+    span = statistics.high - statistics.low + 1
+    gapless = statistics.distinct >= 0.95 * span  # the count is an estimate
+    numbered = statistics.low in (0, 1) and gapless and span <= _MOST_NUMBERED_CLASSES
+    return statistics.distinct <= 2 or numbered
+
+
+def _too_few_rows_per_class(statistics: Row) -> bool:
+    plausible = max(_ALWAYS_PLAUSIBLE_CLASSES, statistics.labelled / _FEWEST_ROWS_PER_CLASS)
+    return bool(statistics.distinct > plausible)
+
+
+def _count_classes(rows: DataFrame, name: str, limit: int) -> list[Row]:
+    training = F.col(IS_TRAINING)
+    sides = F.count_if(training).alias("training"), F.count_if(~training).alias("validation")
+    counts = rows.groupBy(LABEL).agg(*sides).limit(limit + 1).collect()
+    if len(counts) > limit:
+        raise DataError(
+            f"label {name!r} has more than {limit:,} classes: "
+            "merge rare ones, or raise data.max_classes"
+        )
+    if len(counts) < 2:
+        raise DataError(f"label {name!r} is {counts[0][LABEL]!r} in every row: name another label")
+    return counts
+
+
+def _check_unseen_classes(counts: list[Row], name: str) -> list[str]:
+    unseen = {row[LABEL]: row.validation for row in counts if not row.training}
+    if not unseen:
+        return []
+    rows, example = sum(unseen.values()), min(unseen)
+    fact = f"{rows:,} validation rows have a {name!r} that no training row has, such as {example!r}"
+    if rows > sum(row.validation for row in counts) / 2:
+        raise DataError(f"{fact}: spell the labels alike on both sides")
+    return [fact]

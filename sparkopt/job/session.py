@@ -1,0 +1,92 @@
+"""The job's SparkSession: the one that is already running, or a quiet one of its own."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pyspark import SparkConf, SparkContext
+from pyspark import __version__ as spark_version
+from pyspark.errors import PySparkRuntimeError
+from pyspark.sql import SparkSession
+
+from sparkopt.errors import ClusterError
+
+_CONSOLE_PROGRESS = "spark.ui.showConsoleProgress"
+_DEFAULTS = {
+    "spark.app.name": "sparkopt",
+    "spark.master": "local[*]",
+    "spark.log.level": "OFF",  # a failed task reaches the user as our error, not as a Java stack
+    _CONSOLE_PROGRESS: "false",
+}
+_LOCAL_DEFAULTS = {
+    "spark.driver.host": "127.0.0.1",
+    "spark.driver.bindAddress": "127.0.0.1",
+    "spark.ui.enabled": "false",  # it would listen on every interface
+    "spark.shuffle.compress": "false",  # floats hardly compress, and cross no network here
+    "spark.broadcast.compress": "false",
+}
+_UNIX_SOCKETS = "spark.python.unix.domain.socket.enabled"
+_DRIVER_MEMORY = "4g"
+
+
+@contextmanager
+def spark_session() -> Iterator[SparkSession]:
+    """Stops the session afterwards only if it was started here."""
+    borrowed = _running_session()
+    if borrowed is not None:
+        yield borrowed
+        return
+    session = _start_session()
+    try:
+        yield session
+    finally:
+        session.stop()
+
+
+def default_settings(given: dict[str, str], version: str = spark_version) -> dict[str, str]:
+    """The settings that the job adds to those `given` by the user."""
+    defaults = dict(_DEFAULTS)
+    if given.get("spark.master", "local").partition("[")[0] == "local":
+        defaults |= _LOCAL_DEFAULTS
+        defaults["spark.sql.shuffle.partitions"] = str(os.cpu_count() or 1)
+    if tuple(map(int, version.split(".")[:2])) >= (4, 1) and os.name == "posix":
+        defaults[_UNIX_SOCKETS] = "true"
+    return {key: value for key, value in defaults.items() if key not in given}
+
+
+def _running_session() -> SparkSession | None:
+    with suppress(PySparkRuntimeError):
+        return SparkSession.active()
+    managed = "DATABRICKS_RUNTIME_VERSION" in os.environ or "SPARK_REMOTE" in os.environ
+    if managed or SparkContext._active_spark_context is not None:
+        return SparkSession.Builder().getOrCreate()
+    return None
+
+
+def _start_session() -> SparkSession:
+    warnings.filterwarnings("ignore", category=FutureWarning, module="pyspark")
+    os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
+    if "PYSPARK_GATEWAY_PORT" not in os.environ:  # no spark-submit, so the JVM is ours to launch
+        _check_java()
+        os.environ.setdefault("SPARK_DRIVER_MEMORY", _DRIVER_MEMORY)
+        # Spark takes such a launch for a shell, and turns the bar on unless the JVM has this.
+        given_options = os.environ.get("SPARK_SUBMIT_OPTS", "")
+        os.environ["SPARK_SUBMIT_OPTS"] = f"-D{_CONSOLE_PROGRESS}=false {given_options}"
+    # Only the JVM knows what spark-submit's arguments and spark-defaults.conf have set.
+    SparkContext._ensure_initialized()
+    given = dict(SparkConf().getAll())
+    return SparkSession.Builder().config(map=dict(default_settings(given))).getOrCreate()
+
+
+def _check_java() -> None:
+    home = os.environ.get("JAVA_HOME")
+    if home and shutil.which("java", path=Path(home, "bin")) is None:
+        raise ClusterError(f"JAVA_HOME is {home}, which has no bin/java: point it at Java 17")
+    if not home and shutil.which("java") is None:
+        raise ClusterError("Spark needs Java, and none was found: install Java 17 or set JAVA_HOME")
