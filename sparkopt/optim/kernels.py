@@ -16,11 +16,13 @@ from sparkopt.optim.precision import wide
 Scale = float | Tensor
 """One number for all the tensors, or a vector with an entry for each."""
 
+_CPU_HAS_FUSED_SGD = torch.__version__ >= "2.4"  # torch compares this as a version, not as text
+
 
 def squared_norms(tensors: Sequence[Tensor]) -> Tensor:
     dtype = wide(tensors[0].dtype)
     if tensors[0].is_cpu:
-        flats = (tensor.reshape(-1).to(dtype) for tensor in tensors)
+        flats = (t.flatten() if t.dtype == dtype else t.flatten().to(dtype) for t in tensors)
         return torch.stack([flat.dot(flat) for flat in flats])  # faster and closer than norm()
     if tensors[0].dtype == dtype:
         return torch.stack(torch._foreach_norm(list(tensors))).square_()
@@ -55,12 +57,7 @@ def momentum_update(
         for w, g, m, of_grad, of_weight, of_moment in zip(
             params, grads, moments, *scales, strict=True
         ):
-            m.mul_(momentum).add_(g, alpha=of_grad)
-            if of_weight:
-                m.add_(w, alpha=of_weight)
-            if shrink != 1:
-                w.mul_(shrink)
-            w.add_(m, alpha=of_moment)
+            _update_on_cpu(w, g, m, momentum, of_grad, of_weight, shrink, of_moment)
         return
 
     torch._foreach_mul_(moments, momentum)
@@ -69,6 +66,47 @@ def momentum_update(
     if shrink != 1:
         torch._foreach_mul_(params, shrink)
     _add_scaled(params, moments, step_scale)
+
+
+def _update_on_cpu(
+    w: Tensor,
+    g: Tensor,
+    m: Tensor,
+    momentum: float,
+    grad_scale: float,
+    weight_scale: float,
+    shrink: float,
+    step_scale: float,
+) -> None:
+    # torch's fused SGD does it all in one pass, if 1 − dampening stands in for grad_scale. That
+    # subtraction is exact enough only for float32, and for a scale that is not tiny.
+    if (
+        _CPU_HAS_FUSED_SGD
+        and w.dtype == m.dtype == g.dtype == torch.float32
+        and 1e-8 < grad_scale < math.inf
+        and momentum > 0
+        and (shrink == 1 or not weight_scale)
+        and all(tensor.is_contiguous() and tensor.numel() == w.numel() for tensor in (w, g, m))
+    ):
+        torch._fused_sgd_(
+            [w if shrink == 1 else w.mul_(shrink)],
+            [g],
+            [m],
+            weight_decay=weight_scale / grad_scale,
+            momentum=momentum,
+            lr=-step_scale,
+            dampening=1 - grad_scale,
+            nesterov=False,
+            maximize=False,
+            is_first_step=False,
+        )
+        return
+    m.mul_(momentum).add_(g, alpha=grad_scale)
+    if weight_scale:
+        m.add_(w, alpha=weight_scale)
+    if shrink != 1:
+        w.mul_(shrink)
+    w.add_(m, alpha=step_scale)
 
 
 def _each(scale: Scale, count: int) -> list[float]:

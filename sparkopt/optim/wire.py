@@ -65,7 +65,7 @@ class _Pickler(pickle.Pickler):
         return _dense, (payload, tensor.dtype, tuple(tensor.shape))
 
 
-def _bytes_of(contiguous: Tensor) -> np.ndarray:
+def _bytes_of(contiguous: Tensor) -> Any:
     # Not view(-1): a tensor of one element counts as contiguous whatever its stride.
     return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8).numpy()
 

@@ -89,7 +89,7 @@ class KFAC(Optimizer):
         listed = ", ".join(f"{name or 'the model'} ({why})" for name, why in left_out.items())
         if not self.layers:
             raise ValueError(
-                f"KFAC found no Linear or Conv2d layer to precondition; left out: {listed or 'none'}"
+                f"KFAC found no Linear or Conv2d to precondition; left out: {listed or 'none'}"
             )
         if left_out:
             logger.warning("K-FAC leaves these layers their raw gradient: %s", listed)
@@ -119,7 +119,7 @@ class KFAC(Optimizer):
     def step(  # type: ignore[override]
         self, epoch: int | None = None, *, closure: Callable[[], Any] | None = None
     ) -> Any:
-        """Rewrite the gradients in place. `epoch` counts from 0, and only `diag_warmup` reads it."""
+        """Rewrite the gradients in place. `epoch`, from 0, matters only to `diag_warmup`."""
         if epoch is not None:
             require_integer("epoch", epoch, 0)
         loss = None
