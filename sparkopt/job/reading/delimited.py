@@ -64,6 +64,10 @@ def read_delimited(
             f"the row {shown(census.rows[TOTAL].first)} looks like a total: leave it out with "
             f"{setting('totals', 'skip')}, or use {setting('totals', 'keep')}"
         )
+    expected = sum(len(files) * len(_headings(layout)) for (_, layout), files in batches.items())
+    if (repeats := census.count(HEADING) - expected) > 0:
+        note = f"Left out {counted(repeats, 'repeat')} of the header or of a line above it."
+        rows = replace(rows, notes=[*rows.notes, note])
     return rows, census
 
 
@@ -126,8 +130,8 @@ def _describe(encoding: Encoding, layout: Layout) -> list[str]:
     separator = {**SEPARATORS, SPACES: "spaces"}.get(layout.separator, repr(layout.separator))
     header = "a header" if layout.header else "no header"
     notes = [f"Text in {encoding}, separated by {separator}, with {header}."]
-    if layout.titles:
-        notes.append(f"Left out above the table: {listed(layout.titles, 3)}.")
+    if titles := [title for title in layout.titles if _content(title, layout)]:
+        notes.append(f"Left out above the table: {listed(titles, 3)}.")
     if layout.header[1:]:
         notes.append(f"Left out below the names: {listed(layout.header[1:], 3)}.")
     return notes
@@ -187,13 +191,27 @@ def _read(
     return frame.selectExpr(f"{_status(layout)} as status", "*"), [*layout.names, *folders]
 
 
+def _filler(layout: Layout) -> str:
+    """The characters of a row that are not its content. Backticks fence a table in Markdown."""
+    return rf'[ \t\r\n"`\x1a\xa0\ufeff\\{re.escape(layout.separator)}]'
+
+
+def _content(row: str, layout: Layout) -> str:
+    return re.sub(_filler(layout), "", row)
+
+
+def _headings(layout: Layout) -> list[str]:
+    """The content of the rows above the data, less the first, which Spark's reader drops."""
+    return [key for row in [*layout.titles, *layout.header][1:] if (key := _content(row, layout))]
+
+
 def _status(layout: Layout) -> str:
     """Spark cannot skip lines, so titles and repeated headers are known by their content."""
-    filler = rf'[ \t\r\n"`\x1a\xa0\ufeff\\{re.escape(layout.separator)}]'
-    top = [*layout.titles, *layout.header]
-    # A header of numbers could equal a row, and as the first line it is gone already.
-    headings = top[1:] + [row for row in top[:1] if layout.header and re.search(r"[^\W\d]", row)]
-    keys = [re.sub(filler, "", heading) for heading in headings]
+    filler, top = _filler(layout), [*layout.titles, *layout.header]
+    # The first may recur where files were joined, but a header of numbers could equal a row.
+    keys = _headings(layout) + [
+        _content(row, layout) for row in top[:1] if any(map(str.isalpha, row))
+    ]
     longest = 2 * max(map(len, top), default=0)
     branches = [
         (f"raw is null or {sql.matches('raw', filler + '*')}", EMPTY),

@@ -55,11 +55,21 @@ class Source:
     ignored: tuple[str, ...] = ()
     """Files beside the data, such as a README."""
 
+    @property
+    def root(self) -> str | None:
+        """The one folder that holds all the files, directly or in `key=value` folders."""
+        roots = {re.sub(r"(/[^/]+=[^/]*)*/[^/]+$", "", file) for file in self.files}
+        return roots.pop() if len(roots) == 1 else None
+
+    def paths(self) -> str | list[str]:
+        """What to load: the folder if it is all data, which is quicker to list than its files."""
+        whole = self.root and not self.ignored and file_name(self.root) == file_name(self.path)
+        return self.path if whole or not self.files else list(map(escape_glob, self.files))
+
     def reader(self, spark: SparkSession, options: ReadOptions, **ours: Any) -> DataFrameReader:
-        """A reader for `files` that keeps the columns of `key=value` folders."""
-        partitioned = self.files and re.match(r"(.*?)/[^/]+=[^/]*/", self.files[0])
-        if partitioned and all(file.startswith(partitioned[1] + "/") for file in self.files):
-            ours["basePath"] = partitioned[1]
+        """A reader that keeps the columns of `key=value` folders."""
+        if self.root and file_name(self.files[0]) != file_name(self.path):
+            ours["basePath"] = self.root
         return spark.read.format(self.format).options(**{**ours, **(options.options or {})})
 
     def notes(self) -> list[str]:
@@ -85,6 +95,8 @@ def locate(spark: SparkSession, source: str, options: ReadOptions) -> Source:
         return Source(given, source)
     if re.match(r"https?://", source):
         raise DataError("Spark cannot read from the web: download the file first")
+    if type(spark).__module__.startswith("pyspark.sql.connect"):
+        return _locate_remotely(source, given)
     path = str(Path(source).expanduser()) if source.startswith("~/") else source
     if not given and _exists(spark, path.rstrip("/") + "/_delta_log"):
         return Source("delta", path)
@@ -100,6 +112,16 @@ def locate(spark: SparkSession, source: str, options: ReadOptions) -> Source:
     if not files:
         raise DataError("it holds no data files (Spark ignores names that start with _ or .)")
     return _choose_files(spark, path, files, given)
+
+
+def _locate_remotely(source: str, given: str | None) -> Source:
+    """Spark Connect gives no access to Hadoop, so nothing about a file can be detected."""
+    if given in ("csv", "json") or not (given or re.fullmatch(_TABLE_NAME, source)):
+        raise DataError(
+            "Spark Connect cannot look into files: name a catalog table, or a typed format as in "
+            + setting("format", "parquet")
+        )
+    return Source(given or "table", source)
 
 
 def _choose_files(spark: SparkSession, path: str, files: list[str], given: str | None) -> Source:
@@ -138,7 +160,7 @@ def _list_files(spark: SparkSession, path: str) -> list[str] | None:
     from pyspark.errors import AnalysisException
 
     reader = spark.read.format("binaryFile").option("recursiveFileLookup", True)
-    if not re.search(r"[][{}*?]", path) and _is_classic(spark) and not _exists(spark, path):
+    if not re.search(r"[][{}*?]", path) and not _exists(spark, path):
         return None  # asking Spark would log a Java stack
     try:
         return sorted(map(unquote, reader.load(path).inputFiles()))
@@ -148,10 +170,6 @@ def _list_files(spark: SparkSession, path: str) -> list[str] | None:
         raise
 
 
-def _is_classic(spark: SparkSession) -> bool:
-    return not type(spark).__module__.startswith("pyspark.sql.connect")
-
-
 def _hadoop(spark: Any, path: str) -> tuple[Any, Any, Any]:
     settings = spark._jsparkSession.sessionState().newHadoopConf()
     location = spark._jvm.org.apache.hadoop.fs.Path(path)
@@ -159,16 +177,12 @@ def _hadoop(spark: Any, path: str) -> tuple[Any, Any, Any]:
 
 
 def _exists(spark: SparkSession, path: str) -> bool:
-    if not _is_classic(spark):
-        return False
     system, location, _ = _hadoop(spark, path)
     return bool(system.exists(location))
 
 
 def parquet_schema(spark: SparkSession, file: str) -> str:
     """The schema in Parquet's own notation, which can be had where Spark's cannot."""
-    if not _is_classic(spark):
-        return ""
     _, location, settings = _hadoop(spark, file)
     jvm: Any = spark._jvm
     footer = jvm.org.apache.parquet.hadoop.ParquetFileReader.readFooter(settings, location)
@@ -177,8 +191,6 @@ def parquet_schema(spark: SparkSession, file: str) -> str:
 
 def read_head(spark: SparkSession, file: str, size: int = HEAD_BYTES) -> Head:
     """The first `size` bytes of `file`, decompressed."""
-    if not _is_classic(spark):
-        return _read_head_remotely(spark, file, size)
     system, location, settings = _hadoop(spark, file)
     jvm: Any = spark._jvm
     codec = jvm.org.apache.hadoop.io.compress.CompressionCodecFactory(settings).getCodec(location)
@@ -191,15 +203,6 @@ def read_head(spark: SparkSession, file: str, size: int = HEAD_BYTES) -> Head:
     finally:
         stream.close()
     return Head(data[:size], len(data) <= size)
-
-
-def _read_head_remotely(spark: SparkSession, file: str, size: int) -> Head:
-    """Spark Connect has no JVM to ask, but its text reader leaves the bytes of a line alone."""
-    most = 1000
-    lines = spark.read.text(escape_glob(file), lineSep="\n").limit(most)
-    rows = lines.selectExpr(f"substring(cast(value as binary), 1, {size + 1})").collect()
-    data = b"".join(bytes(row[0]) + b"\n" for row in rows)
-    return Head(data[:size], len(rows) < most and len(data) <= size)
 
 
 def read_lines(spark: SparkSession, file: str, size: int = HEAD_BYTES) -> Head:

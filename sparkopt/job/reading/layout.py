@@ -57,11 +57,12 @@ def detect_layout(text: str, options: ReadOptions, complete: bool = True) -> Lay
     start = 0 if options.skip_rows is not None else _count_titles(rows, width, options)
     table = rows[start : start + _SAMPLE_ROWS]
     header = table[: _count_header_rows(table, options)]
+    above = lines[:skip] + [record.text for record in records if record.line < table[0].line]
     return Layout(
         separator,
         escape,
         names=_names(header, table[len(header) :], width, options),
-        titles=(*filter(str.strip, lines[:skip]), *(row.text for row in rows[:start])),
+        titles=tuple(filter(str.strip, above)),
         header=tuple(row.text for row in header),
         multiline=multiline,
     )

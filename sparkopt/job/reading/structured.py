@@ -12,7 +12,7 @@ from sparkopt.job.reading import sql
 from sparkopt.job.reading.census import DATA, EMPTY, MALFORMED, Census, Rows, take_census
 from sparkopt.job.reading.columns import family_of
 from sparkopt.job.reading.encoding import UTF_8, Encoding, detect_encoding
-from sparkopt.job.reading.files import Source, escape_glob, parquet_schema, read_head
+from sparkopt.job.reading.files import Source, parquet_schema, read_head
 from sparkopt.job.reading.names import check_width, counted, find_duplicate, fold, shown, tidy
 from sparkopt.job.reading.options import ReadOptions, plain_type, setting
 
@@ -31,15 +31,14 @@ def read_typed(spark: SparkSession, source: Source, options: ReadOptions) -> tup
     else:
         # Without merging, a column that the first file lacks would vanish.
         merge = {"mergeSchema": True} if source.format in ("parquet", "orc") else {}
-        paths = list(map(escape_glob, source.files)) or [source.path]
         try:
-            frame = source.reader(spark, options, **merge).load(paths if paths[1:] else paths[0])
+            frame = source.reader(spark, options, **merge).load(source.paths())
         except Exception as error:
             _name_illegal_column(spark, source, error)
             raise
         note = f"{source.format.capitalize()}, with its own types."
     rows = _rows(frame, frame.columns, options, note, None)
-    return rows, take_census(rows, options) if rows.text else Census()
+    return rows, take_census(rows, options) if rows.text else Census(taken=False)
 
 
 def _name_illegal_column(spark: SparkSession, source: Source, error: Exception) -> None:
@@ -107,7 +106,7 @@ def _load_json(
     spark: SparkSession, source: Source, options: ReadOptions, encoding: Encoding, array: bool
 ) -> DataFrame:
     settings: dict[str, Any] = {"allowComments": True, "columnNameOfCorruptRecord": _CORRUPT}
-    files = list(map(escape_glob, source.files))
+    files = source.paths()
     if encoding.wide and not array:
         # Only the CSV reader can cut UTF-16 into lines, and only the JVM parses a frame as JSON.
         lines = spark.read.csv(
@@ -141,6 +140,8 @@ def _rows(
         retyped = wanted and kind not in (None, "other") and family_of(wanted) != family_of(kind)
         if json_encoding and kind == "string":
             cell, retyped = json_encoding.restore(cell), True
+        if json_encoding and kind == "double":
+            cell = f"nanvl({cell}, null)"  # NaN is how Python writes a missing number
         if retyped:
             text.append(place)
         cells.append(f"{f'string({cell})' if retyped else cell} as c{place}")

@@ -128,7 +128,7 @@ def _unused(source: Source, rows: Rows, options: ReadOptions) -> list[str]:
 
 
 def _type_rows(rows: Rows, census: Census, options: ReadOptions, notes: list[str]) -> Table:
-    if census.rows:
+    if census.taken:
         notes += _row_notes(census, options)
     # A separator at the end of each line makes a column with neither a name nor values.
     names = {

@@ -1,0 +1,203 @@
+"""What is decided on the driver, from the first bytes of a file. None of this needs Spark."""
+
+import shlex
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from sparkopt.errors import DataError
+from sparkopt.job.reading import ReadOptions, match_column
+from sparkopt.job.reading.encoding import detect_encoding
+from sparkopt.job.reading.layout import detect_layout
+from sparkopt.job.reading.options import setting, type_setting
+
+BODY = "1,Oslo,2.5\n2,Rome,3.5\n3,Oslo,4.5\n"
+CLEAN = "id,city,price\n" + BODY
+NAMES = ("id", "city", "price")
+
+
+def layout(text, **options):
+    return detect_layout(text, ReadOptions(**options))
+
+
+@pytest.mark.parametrize(
+    ("text", "separator"),
+    [
+        (CLEAN, ","),
+        (CLEAN.replace(",", ";"), ";"),
+        (CLEAN.replace(",", ";").replace(".", ","), ";"),
+        (CLEAN.replace(",", "\t").replace(".", ","), "\t"),
+        (CLEAN.replace(",", "|"), "|"),
+        (CLEAN.replace(",", ", "), ","),
+        (CLEAN.replace(",", "   "), " "),
+        (CLEAN.replace("\n", "\r\n"), ","),
+        (CLEAN.replace("\n", "\r"), ","),
+        (CLEAN.replace("\n", "\r\r\n"), ","),
+        (CLEAN.rstrip(), ","),
+        (CLEAN.replace("Oslo", "a|b").replace("Rome", "c|d"), ","),
+        (CLEAN.replace("Oslo", '"a;b;c"').replace("Rome", '"d;e;f"'), ","),
+        (CLEAN.replace(",", ";").replace("Oslo", "a, b").replace("Rome", "c, d"), ";"),
+        ('"id", "city", "price"\n1, "a, b", 2\n', ","),
+        ("sep=:\n" + CLEAN.replace(",", ":"), ":"),
+        ("id,city,price\n", ","),
+    ],
+)
+def test_separator(text, separator):
+    found = layout(text)
+    assert (found.separator, found.names) == (separator, NAMES)
+
+
+def test_decimal_commas_do_not_split_a_file_without_a_header():
+    assert layout("1,5;2,5\n3,5;4,5\n", header=False).separator == ";"
+
+
+def test_one_column_of_sentences_is_not_split_at_spaces():
+    assert layout("the text\nit rains\nit snows\n").names == ("the text",)
+
+
+@pytest.mark.parametrize(
+    "titles",
+    [
+        ["Sales"],
+        ["Sales", ""],
+        ["Sales,,", ",,"],
+        ["Sales, by city"],
+        ["Exported,2024-01-31", "By,Ann", ""],
+        ["Exported,2024-01-31,", ",,"],
+        ["# a, b, c, d, e"],
+        ["one", "two", "three", "four", "five"],
+        [",Where,"],
+        [",,"],
+    ],
+)
+def test_lines_above_the_header(titles):
+    found = layout("\n".join([*titles, CLEAN]))
+    assert (found.titles, found.names) == (tuple(filter(None, titles)), NAMES)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "names", "header_rows"),
+    [
+        ("country,2019,2020\nNO,1.5,2.5\nIT,3.5,4.5\n", {}, ("country", "2019", "2020"), 1),
+        ("0,1,2\n5.5,3,1\n2.5,7,0\n", {}, ("0", "1", "2"), 1),
+        (",a\n0,x\n1,y\n", {}, ("", "a"), 1),
+        ("a,b\nx,y\nx,z\n", {}, ("a", "b"), 1),
+        ("a,b\n1,2,\n3,4,\n", {}, ("a", "b", ""), 1),
+        ("a,b,\n1,2\n3,4\n", {}, ("a", "b"), 1),
+        ('" a ","b\nc"\n1,2\n', {}, ("a", "b c"), 1),
+        (BODY, {"header": False}, ("column_1", "column_2", "column_3"), 0),
+        (BODY, {"header": True}, ("1", "Oslo", "2.5"), 1),
+        (BODY, {"column_names": NAMES}, NAMES, 0),
+        ("1,,\n" + BODY, {"column_names": NAMES}, NAMES, 0),
+        ("a,b,c\n" + BODY, {"column_names": "id, city, price"}, NAMES, 1),
+        ("x,y\nz,w\n", {"column_names": ["a", "b"]}, ("a", "b"), 0),
+        ("id,city,price\nno.,,EUR\n" + BODY, {"header_rows": 2}, NAMES, 2),
+        ("a,b,c\n\n" + CLEAN, {"skip_rows": 2}, NAMES, 1),
+    ],
+)
+def test_header(text, options, names, header_rows):
+    found = layout(text, **options)
+    assert (found.names, len(found.header)) == (names, header_rows)
+    assert bool(found.titles) == ("skip_rows" in options)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (BODY, {}, r"line 1 looks like data.*'1,Oslo,2.5'.*3 columns.*read.column_names"),
+        ("Title\n" + BODY, {}, "line 2 looks like data"),
+        ("p,x,s\ne,x,y\np,b,s\n", {}, "line 1 looks like data"),
+        ("?,Oslo,2.5\n" + BODY, {}, "line 1 looks like data"),
+        ("id,city,City\n" + BODY, {}, "'City' twice.*read.column_names"),
+        ("id,city,price\nno.,,EUR\n" + BODY, {}, "line 2 .* second header.*header_rows=2"),
+        ("city,price\n" + BODY, {}, "2 names but line 2 has 3 fields"),
+        ("id,city,price,tax\n" + BODY, {}, "4 names .* 3 fields.*malformed=fill"),
+        (BODY, {"column_names": ["a", "b"]}, "read.column_names has 2 names"),
+        ('a,b\n1,"x\ny"\n2,"open\n3,z\n', {}, "line 4 opens a quote"),
+        (CLEAN, {"skip_rows": 9}, "no rows below line 9"),
+        (",".join(f"c{i}" for i in range(10_001)), {}, "10,001 columns and the limit is 10,000"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_refusals(text, options, message):
+    with pytest.raises(DataError, match=message) as refusal:
+        layout(text, **options)
+    assert "\n" not in str(refusal.value)
+
+
+def test_quoting():
+    assert not layout(CLEAN).multiline
+    assert layout(CLEAN + '4,"two\nlines",5\n').multiline
+    assert layout(CLEAN + '4,"a ""b"" c",5\n').escape == '"'
+    assert layout(CLEAN + '4,"a \\"b\\" c",5\n').escape == "\\"
+    assert layout(CLEAN + '4,"C:\\",5\n').escape == '"'
+
+
+def test_a_head_may_end_inside_a_quoted_field():
+    found = detect_layout(CLEAN + '4,"two\nli', ReadOptions(), complete=False)
+    assert (found.names, found.multiline) == (NAMES, True)
+
+
+@pytest.mark.parametrize(
+    "codec", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_encoding(codec):
+    text = "città,preço\nKöln,5 €\n"
+    assert detect_encoding(text.encode(codec)).decode(text.encode(codec)) == text
+
+
+def test_a_head_may_end_inside_a_character():
+    assert detect_encoding("Kö".encode()[:-1]).codec == "utf-8"
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("город\nМосква\n".encode("cp1251"), "neither UTF-8 nor Windows-1252.*read.encoding"),
+        ("Köln\n".encode() + "Köln\n".encode("cp1252"), "not UTF-8, though other text is"),
+        (bytes(range(256)), "not text"),
+    ],
+)
+def test_unknown_encodings_are_refused(data, message):
+    with pytest.raises(DataError, match=message):
+        detect_encoding(data)
+
+
+def test_match_column():
+    columns = ["Body Mass", "sex", "Sex", "a.b"]
+    assert match_column(" body mass ", columns) == "Body Mass"
+    assert match_column("Sex", columns) == "Sex"
+    with pytest.raises(DataError, match="Did you mean 'Body Mass'"):
+        match_column("body_mas", columns)
+    with pytest.raises(DataError, match="'sex', 'Sex'"):
+        match_column("SEX", columns)
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"decimal": ";"},
+        {"encoding": "utf-9"},
+        {"header": "yes"},
+        {"skip_rows": -1},
+        {"separator": ""},
+        {"malformed": "drop"},
+        {"types": {"a": "integr"}},
+    ],
+)
+def test_a_bad_option_is_named(bad):
+    with pytest.raises(ValueError, match=f"read.{next(iter(bad))}"):
+        ReadOptions(**bad)
+
+
+def test_advice_survives_the_shell():
+    _, argument = shlex.split(setting("missing", ["it's", "$x"]))
+    assert tomllib.loads(argument) == {"read": {"missing": ["it's", "$x"]}}
+    assert shlex.split(type_setting("a b.c", "string"))[1] == 'read.types."a b.c"=string'
+
+
+def test_importing_does_not_load_spark():
+    code = "import sys, sparkopt.job.reading; sys.exit('pyspark' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
