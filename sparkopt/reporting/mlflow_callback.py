@@ -1,0 +1,174 @@
+"""A run's parameters, metrics and model in MLflow.
+
+Everything goes through `MlflowClient`, which leaves the active run and experiment as they are.
+"""
+
+import itertools
+import logging
+import re
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from sparkopt.reporting.callback import Callback, RunInfo
+from sparkopt.reporting.result import FitResult
+from sparkopt.reporting.trackers import epoch_figures, require_extra
+
+logger = logging.getLogger("sparkopt")
+
+_claiming = threading.Lock()  # parallel fits must not race for an experiment or a prefix
+
+
+class _Fit(threading.local):
+    """Per thread, since a CrossValidator runs several fits at once."""
+
+    client: Any
+    info: RunInfo
+    run_id: str
+    owns_run: bool
+    prefix: str
+
+
+class MLflowCallback(Callback):
+    """Logs into the open MLflow run and leaves it open, or else into a run of its own.
+
+    Args:
+        experiment: The name of the experiment for a run of its own, made if need be. None means
+            MLflow's current one.
+        run_name: The name of a run of its own.
+        tracking_uri: None means MLflow's current one.
+        nested: Make a child of the open run for each fit, instead of logging into it.
+        log_model: Whether to log the trained module, in MLflow's PyTorch flavor.
+        input_example: A batch as the module takes it: an array, a tensor or a dict of them. The
+            signature needs it only if a `transform` changes the shape or the dtype.
+        pip_requirements: What the model needs besides torch and cloudpickle.
+
+    Attributes:
+        run_id: The run of the latest fit.
+        model_uri: Its model, for `mlflow.pytorch.load_model` or `mlflow.register_model`.
+    """
+
+    def __init__(
+        self,
+        experiment: str | None = None,
+        run_name: str | None = None,
+        *,
+        tracking_uri: str | None = None,
+        nested: bool = False,
+        log_model: bool = True,
+        input_example: Any = None,
+        pip_requirements: Sequence[str] = (),
+    ) -> None:
+        require_extra("mlflow", type(self).__name__)
+        if isinstance(pip_requirements, str):
+            raise ValueError(f"pip_requirements must be a list, not {pip_requirements!r}")
+        self.experiment, self.run_name, self.tracking_uri = experiment, run_name, tracking_uri
+        self.nested, self.log_model = nested, log_model
+        self.input_example, self.pip_requirements = input_example, list(pip_requirements)
+        self.run_id: str | None = None
+        self.model_uri: str | None = None
+        self._fit = _Fit()
+
+    def on_fit_start(self, run: RunInfo) -> None:
+        import mlflow
+
+        fit = self._fit
+        fit.client, fit.info = mlflow.MlflowClient(self.tracking_uri), run
+        same_store = self.tracking_uri in (None, mlflow.get_tracking_uri())
+        open_run = mlflow.active_run() if same_store else None
+        with _claiming:
+            if open_run is None or self.nested:
+                fit.run_id, fit.owns_run = self._create_run(open_run), True
+            else:
+                fit.run_id, fit.owns_run = open_run.info.run_id, False
+            self.run_id, self.model_uri = fit.run_id, None
+            try:
+                self._log_parameters()
+                for record in run.history:
+                    self.on_epoch_end(record)
+            except BaseException as error:
+                self.on_fit_error(error)  # the trainer calls it only after a start that succeeded
+                raise
+
+    def on_epoch_end(self, record: dict[str, Any]) -> None:
+        self._log_metrics(epoch_figures(record), record["epoch"])
+
+    def on_fit_end(self, result: FitResult) -> None:
+        figures = {f"seconds_{name}": seconds for name, seconds in result.timings.items()}
+        figures |= {"skipped_rows": result.skipped_rows, "recoveries": result.recoveries}
+        if result.best_epoch is not None:
+            figures["best_epoch"] = result.best_epoch
+        self._log_metrics(figures, len(result.history))
+        if self.log_model:
+            self._log_model()
+        self._end("FINISHED")
+
+    def on_fit_error(self, error: BaseException) -> None:
+        try:
+            self._end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
+        except Exception as second:  # it must not hide the first
+            logger.warning("The MLflow run %s could not be ended: %s", self._fit.run_id, second)
+
+    def _create_run(self, parent: Any) -> str:
+        from mlflow.tracking.context.registry import resolve_tags
+
+        tags = {"mlflow.parentRunId": parent.info.run_id} if parent else {}
+        experiment_id = self._experiment_id(parent)
+        run = self._fit.client.create_run(
+            experiment_id, tags=resolve_tags(tags), run_name=self.run_name
+        )
+        return run.info.run_id
+
+    def _experiment_id(self, parent: Any) -> str:
+        import mlflow
+
+        client = self._fit.client
+        if self.experiment is not None:
+            found = client.get_experiment_by_name(self.experiment)
+            return found.experiment_id if found else client.create_experiment(self.experiment)
+        if parent is not None:
+            return parent.info.experiment_id
+        if self.tracking_uri in (None, mlflow.get_tracking_uri()):
+            # No public function tells what set_experiment, the environment or a notebook chose.
+            return mlflow.tracking.fluent._get_experiment_id() or "0"
+        return "0"
+
+    def _log_parameters(self) -> None:
+        """MLflow never lets a parameter change, so each later fit in a run takes a prefix."""
+        from mlflow.entities import Param
+
+        fit = self._fit
+        logged = fit.client.get_run(fit.run_id).data.params
+        prefixes = itertools.chain([""], (f"fit{number}." for number in itertools.count(2)))
+        fit.prefix = next(p for p in prefixes if f"{p}steps_per_epoch" not in logged)
+        sizes = {"rows": fit.info.rows, "steps_per_epoch": fit.info.steps_per_epoch}
+        named = {self._key(name): value for name, value in (fit.info.parameters | sizes).items()}
+        new = [Param(key, str(value)) for key, value in named.items() if key not in logged]
+        fit.client.log_batch(fit.run_id, params=new)
+
+    def _log_metrics(self, figures: Mapping[str, float], epoch: int) -> None:
+        from mlflow.entities import Metric
+
+        now = int(time.time() * 1000)
+        metrics = [Metric(self._key(name), value, now, epoch) for name, value in figures.items()]
+        self._fit.client.log_batch(self._fit.run_id, metrics=metrics)
+
+    def _log_model(self) -> None:
+        from sparkopt.reporting.mlflow_model import save_model
+
+        fit, name = self._fit, self._key("model")
+        with tempfile.TemporaryDirectory(prefix="sparkopt-") as scratch:
+            folder = Path(scratch, "model")
+            save_model(fit.info, folder, self.input_example, self.pip_requirements)
+            fit.client.log_artifacts(fit.run_id, str(folder), name)
+        self.run_id, self.model_uri = fit.run_id, f"runs:/{fit.run_id}/{name}"
+
+    def _key(self, name: str) -> str:
+        return self._fit.prefix + re.sub(r"[^\w.\- ]", "_", name)  # MLflow refuses "recall@5"
+
+    def _end(self, status: str) -> None:
+        if self._fit.owns_run:
+            self._fit.client.set_terminated(self._fit.run_id, status)
