@@ -21,6 +21,7 @@ from sparkopt.cluster.jobs import diagnose
 from sparkopt.cluster.tasks import run_task
 from sparkopt.data.census import invalid_rows
 from sparkopt.data.columns import inspect, pack
+from sparkopt.data.schema import locate
 from sparkopt.data.selection import Features, Selection
 from sparkopt.errors import DataError, WorkerError
 from sparkopt.optim.checks import require_choice, require_integer
@@ -63,7 +64,7 @@ def predict(
         uuid.uuid4().hex,
         pack_for_workers(program),
         selection,
-        selection.locate(schema, transform is not None),
+        locate(selection, schema, transform is not None),
         batch_size,
         on_invalid == "skip",
         device,

@@ -1,6 +1,6 @@
 """Where a run stands."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -30,7 +30,7 @@ class Position:
         return self.loss / self.count if self.count else float("nan")
 
     def copy(self) -> "Position":
-        return Position(**vars(self) | {"history": [dict(record) for record in self.history]})
+        return replace(self, history=[dict(record) for record in self.history])
 
     def for_next_epoch(self) -> "Position":
         return Position(self.steps, self.earlier_epochs, self.history, chosen=self.chosen)

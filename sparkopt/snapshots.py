@@ -31,7 +31,7 @@ class Snapshots:
         """Finds the newest checkpoint, and refuses it if it is of another run."""
         self._store, self._settings = store, settings
         self._participants, self._schedules = participants, schedules
-        self._identity = participants.identity() | {
+        self._identity: dict[str, Any] = participants.identity() | {
             "seed": settings.seed,
             "batch_size": settings.batch_size,
             "number of schedulers": len(schedules),

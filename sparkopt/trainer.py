@@ -15,6 +15,7 @@ from sparkopt.checkpoint import Checkpoints
 from sparkopt.cluster import resources
 from sparkopt.cluster.jobs import Jobs
 from sparkopt.data.dataset import Dataset, Reading
+from sparkopt.data.schema import locate
 from sparkopt.data.selection import Columns, Features, Selection
 from sparkopt.engines import barrier, rdd
 from sparkopt.engines.engine import Setting
@@ -133,7 +134,7 @@ class Trainer:
         frames = {"training": df} | ({} if validation is None else {"validation": validation})
         context, *_ = map(resources.context_of, frames.values())
         for frame in frames.values():
-            self._selection.locate(frame.schema, self._program.transform is not None)
+            locate(self._selection, frame.schema, self._program.transform is not None)
         self._require_validation(participants, validation)
 
         with ExitStack() as stack:

@@ -42,7 +42,7 @@ def await_slots(context: SparkContext, wanted: int, seconds: float | None = None
     """The slots once there are `wanted`, or after `seconds`; by default, once start-up is over."""
     if seconds is None:
         seconds = context.startTime / 1000 + _REGISTRATION_SECONDS - time.time()
-    fixed = context.master.partition("[")[0] == "local"
+    fixed = str(context.master).partition("[")[0] == "local"
     deadline = time.monotonic() + (0 if fixed else seconds)
     while (slots := task_slots(context)) < wanted and time.monotonic() < deadline:
         time.sleep(0.2)

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -149,8 +150,8 @@ def input_shapes(packed: pa.Schema, floats: str) -> InputShapes:
     """The shape of one row and the dtype of each input, before any transform."""
     found: InputShapes = {}
     for field in packed:
-        layout = json.loads(field.metadata[b""]) if field.metadata else {"role": None}
-        if layout["role"] == "input":
+        layout = json.loads((field.metadata or {}).get(b"", "{}"))
+        if layout.get("role") == "input":
             shape, dtype = tuple(layout["shape"]), layout.get("dtype", floats)
             if layout["keyword"] in found:
                 shape = (math.prod(found[layout["keyword"]][0]) + math.prod(shape),)
@@ -161,7 +162,7 @@ def input_shapes(packed: pa.Schema, floats: str) -> InputShapes:
 
 def _pack_source(
     source: Source, columns: dict[str, pa.Array], shapes: dict[str, tuple[int, ...]], floats: str
-) -> Iterator[tuple[pa.Array, dict[str, object]]]:
+) -> Iterator[tuple[pa.Array, dict[str, Any]]]:
     def is_dense(name: str) -> bool:
         return not (_is_opaque(columns[name].type) or pa.types.is_struct(columns[name].type))
 

@@ -22,6 +22,7 @@ from sparkopt.cluster import frames
 from sparkopt.data.census import Census, Fingerprint
 from sparkopt.data.columns import Shapes, group_indices, input_shapes, inspect, pack
 from sparkopt.data.order import Order
+from sparkopt.data.schema import locate
 from sparkopt.data.selection import Selection
 from sparkopt.data.spool import Spool, concatenate, from_blob, to_blob
 from sparkopt.errors import DataError
@@ -81,7 +82,7 @@ class Dataset:
 
 def _hashed_batches(df: DataFrame, reading: Reading) -> RDD:
     """The selected columns and their hash, as Arrow batches."""
-    indices = reading.selection.locate(df.schema, reading.has_transform)
+    indices = locate(reading.selection, df.schema, reading.has_transform)
     # Plain names, since Spark reads a dot as a path into a struct.
     names = [f"c{index}" for index in range(len(df.columns))]
     used = [names[index] for index in indices]

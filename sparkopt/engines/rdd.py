@@ -157,7 +157,9 @@ class RddEngine(Engine):
             tally.seconds[activity] = total.pop(("seconds", activity), 0.0) / self.plan.workers
         if self._velocity is None:
             self._velocity = torch.zeros_like(self._weights)
-        summary = close_block(self.plan, block, self._weights, self._velocity, total.pop("message"))
+        summary = close_block(
+            self.plan, block, self._weights, self._velocity, total.pop(("message",))
+        )
         self._state_totals = total
         return self._absorb(summary, tally)
 
@@ -278,5 +280,5 @@ class RddEngine(Engine):
         """Spark keeps Python workers alive, and with them a replica's GPU memory."""
         if self.plan.device or self._context.getConf().get("spark.task.resource.gpu.amount"):
             with suppress(SparkOptError), self._verb("free the GPUs"):
-                idle = self._context.parallelize([], self.plan.workers)
+                idle = self._context.range(0, numSlices=self.plan.workers)
                 frames.apply(idle, self._run.forget).collect()

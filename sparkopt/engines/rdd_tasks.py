@@ -275,7 +275,7 @@ def local_steps(
         shard = Shard(run.plan, worker, replica.weights, state)
     feed = Feed(run.order, worker, run.plan.workers, lambda n: Inbox([next(arrivals)]).chunk(n))
     terms = run_block(replica, shard, block, (partial(feed.batch, slot) for slot in slots), tally)
-    outbox = {"message": replica.message, **terms}
+    outbox: dict[Any, Any] = terms | {("message",): replica.message}
     outbox |= {("seconds", name): seconds for name, seconds in tally.seconds.items()}
     yield record("local", {"state": shard.state(), "outbox": outbox})
 

@@ -74,7 +74,8 @@ def join(shards: Iterable[Mapping[str, Any]], plan: Plan) -> dict[str, Any]:
     """The inverse of `cut`, from every worker's part in order."""
     update: dict[str, Any] = {}
     parts = defaultdict(list)
-    factors, decompositions = {}, {}
+    factors: Keyed = {}
+    decompositions: Keyed = {}
     for worker, shard in enumerate(shards):
         if not update or (shard["optimizer"] and not update["optimizer"]):
             update = dict(shard)  # a shard that holds nothing has never stepped

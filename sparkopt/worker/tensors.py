@@ -28,7 +28,9 @@ def to_batch(packed: pa.RecordBatch, dtype: torch.dtype, device: torch.device) -
         if metadata := field.metadata:
             layout = json.loads(metadata[b""])
             parts[layout["role"], layout["keyword"]].append(_decode(array, layout, dtype, device))
-    joined = {key: run[0] if len(run) == 1 else _join(run, dtype) for key, run in parts.items()}
+    joined: dict[tuple[str, str | None], Any] = {
+        key: run[0] if len(run) == 1 else _join(run, dtype) for key, run in parts.items()
+    }
     target = joined.pop(("label", None), None)
     weight = joined.pop(("weight", None), None)
     inputs = {keyword: value for (_, keyword), value in joined.items()}

@@ -1,0 +1,1 @@
+"""Measurements. docs/performance.md has the results, and how to run each part."""

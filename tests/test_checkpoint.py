@@ -1,0 +1,83 @@
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from sparkopt import CheckpointError, tensor_tree
+from sparkopt.checkpoint import Checkpoint, Checkpoints
+from sparkopt.storage import Folder, local_path
+from sparkopt.worker.state import State
+
+
+def write(store, *steps):
+    for step in steps:
+        state = State({"w": torch.tensor([step])}, {}, workers=2, local=lambda w: {"worker": w})
+        store.write(step, Checkpoint({"step": step}, state))
+
+
+def test_a_tree_comes_back_with_its_types():
+    base = torch.arange(6.0)
+    plain = {1: (0.9, [None, float("inf")]), ("a", "G"): Counter({3: 2}), "dict": {"tensor": "x"}}
+    tensors = {"a/b": base[::2], "a": {"b": base.bfloat16()}, "n": np.arange(2)}
+    back = tensor_tree.decode(*tensor_tree.encode([plain, tensors]))
+    assert repr(back[0]) == repr(plain)
+    torch.testing.assert_close(back[1], tensors)
+
+
+@pytest.mark.parametrize("scheme", ["", "file://", "memory://"])
+def test_only_the_newest_are_kept(tmp_path, scheme):
+    """fsspec's memory file system has no links, and stores a file only when it is closed."""
+    store = Checkpoints(f"{scheme}{tmp_path}/run", keep=2)
+    assert store.newest() is None
+    write(store, 5, 20, 100)
+    assert store.folder.names() == ["step-0000000020", "step-0000000100"]
+    newest = store.newest()
+    assert (newest.run, newest.state.tensors["w"].item()) == ({"step": 100}, 100)
+    assert newest.state.local(1) == {"worker": 1}
+
+
+@pytest.mark.parametrize(
+    "name", ["manifest.json", "model.safetensors", "run.json", "worker-1.json"]
+)
+@pytest.mark.parametrize("damage", ["missing", "truncated", "flipped"])
+def test_a_damaged_checkpoint_is_passed_over(tmp_path, caplog, name, damage):
+    store = Checkpoints(tmp_path, keep=3)
+    write(store, 1, 2)
+    path = tmp_path / "step-0000000002" / name
+    content = bytearray(path.read_bytes())
+    content[-12] ^= 1
+    path.unlink()
+    if damage != "missing":
+        path.write_bytes(content[: len(content) // 2] if damage == "truncated" else content)
+
+    assert store.newest().run == {"step": 1}
+    assert "step-0000000002" in caplog.text
+    write(store, 2)
+    assert store.newest().run == {"step": 2}
+
+
+def test_a_newer_format_is_refused_and_left_alone(tmp_path):
+    store = Checkpoints(tmp_path, keep=3)
+    write(store, 1, 2)
+    manifest = tmp_path / "step-0000000002" / "manifest.json"
+    manifest.write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(CheckpointError, match="step-0000000002 has format version 99"):
+        store.newest()
+    assert "99" in manifest.read_text()
+
+
+def test_an_unusable_place_is_a_checkpoint_error(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(CheckpointError, match="checkpoint_dir"):
+        Checkpoints(tmp_path / "file" / "run", keep=1).check_writable()
+    with pytest.raises(CheckpointError, match="nowhere://"):
+        Checkpoints("nowhere://bucket/run", keep=1)
+
+
+def test_databricks_paths_map_to_their_mounts(tmp_path):
+    assert local_path("dbfs:/tmp/run") == "/dbfs/tmp/run"
+    assert local_path("dbfs:/Volumes/a/b") == local_path("/Volumes/a/b") == "/Volumes/a/b"
+    Folder(tmp_path / "a b").write("x.gz", b"raw")
+    assert (tmp_path / "a b" / "x.gz").read_bytes() == b"raw"
