@@ -63,7 +63,11 @@ def pairs() -> dict[str, tuple[Factory, Factory]]:
     """Ours and timm's, set to the same rule as far as their options go."""
     lars: dict[str, Any] = {"lr": 1e-3, "momentum": 0.9, "weight_decay": 5e-4}
     novograd: dict[str, Any] = {"lr": 1e-3, "betas": (0.95, 0.98), "weight_decay": 1e-3}
-    paper = {"reg_inside_moment": True, "bias_correction": False, "grad_averaging": False}
+    paper: dict[str, Any] = {
+        "reg_inside_moment": True,
+        "bias_correction": False,
+        "grad_averaging": False,
+    }
     return {
         "LARS": (partial(LARS, **lars), partial(load_timm("lars").Lars, trust_coeff=1.0, **lars)),
         "NovoGrad": (

@@ -130,7 +130,8 @@ class NovoGrad(LayerwiseOptimizer):
             blend = current * (1 - options.beta2) if options.init_zero else current
         else:
             previous = torch.stack([state["grad_norm"] for state in states]).to(current)
-            blend = current.lerp(previous.square() if euclidean else previous, options.beta2)
+            # Weighted by 1 − β₂, which float32 holds far better than a β₂ close to 1.
+            blend = (previous.square() if euclidean else previous).lerp(current, 1 - options.beta2)
         norms = blend.sqrt() if euclidean else blend
 
         if options.step == 1:

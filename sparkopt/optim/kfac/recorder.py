@@ -119,10 +119,6 @@ class Recorder:
         sums = _Sums(rows, inputs / positions**2, gradients * float(rows) ** 2, gradients)
         self._sums[layer.name] = self._sums[layer.name] + sums if layer.name in self._sums else sums
 
-    def __del__(self) -> None:
-        if hasattr(self, "_handles"):
-            self.remove()
-
 
 class _Hook:
     def __init__(

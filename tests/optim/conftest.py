@@ -1,0 +1,46 @@
+"""Real gloo processes on loopback, started once and shared by the tests."""
+
+import multiprocessing
+import os
+import sys
+import uuid
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from sparkopt.optim import wire
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def _as_rank(store, rank, size, function, arguments):
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=size, rank=rank)
+    try:
+        result = wire.dumps(function(rank, *arguments))
+        dist.barrier()
+        return result
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.fixture(scope="package")
+def ranks(tmp_path_factory):
+    """`ranks(size, function, *arguments)` gives `function(rank, *arguments)` of up to 3 ranks."""
+    folder = tmp_path_factory.mktemp("rendezvous")
+    with multiprocessing.get_context("spawn").Pool(3) as pool:
+
+        def run(size, function, *arguments):
+            store = (folder / uuid.uuid4().hex).as_uri()
+            jobs = [(store, rank, size, function, arguments) for rank in range(size)]
+            return list(map(wire.loads, pool.starmap_async(_as_rank, jobs, 1).get(timeout=120)))
+
+        yield run
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
