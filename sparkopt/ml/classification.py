@@ -1,0 +1,120 @@
+"""Classification from logits: one for each class, or a single one for two classes."""
+
+import math
+from typing import Any
+
+import torch
+from pyspark.ml.functions import array_to_vector
+from pyspark.ml.param import shared
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as sql
+from torch import Tensor, nn
+from torch.nn import functional
+
+from sparkopt.errors import DataError
+from sparkopt.ml.base import RowOutputs, TorchEstimator, TorchModel
+from sparkopt.ml.declaring import setter, value_of
+from sparkopt.worker.program import Measure
+
+
+class _ClassParams(shared.HasRawPredictionCol, shared.HasProbabilityCol, shared.HasThresholds):
+    setRawPredictionCol = setter(shared.HasRawPredictionCol.rawPredictionCol)
+    setProbabilityCol = setter(shared.HasProbabilityCol.probabilityCol)
+    setThresholds = setter(shared.HasThresholds.thresholds)
+
+    def _checked_thresholds(self, classes: int) -> list[float] | None:
+        thresholds = value_of(self, "thresholds")
+        if thresholds is not None and not (
+            len(thresholds) == classes
+            and all(0 <= threshold < math.inf for threshold in thresholds)
+            and thresholds.count(0) <= 1
+        ):
+            raise ValueError(
+                f"thresholds must be {classes} positive numbers, of which one may be 0, "
+                f"not {thresholds}"
+            )
+        return thresholds
+
+
+class TorchClassificationModel(TorchModel, _ClassParams):
+    """Adds `rawPrediction` (the logits), `probability` and `prediction`."""
+
+    @property
+    def numClasses(self) -> int:
+        return _classes(self._width)
+
+    def _head(self) -> nn.Module:
+        return _ClassOutputs(self.module, self._checked_thresholds(self.numClasses))
+
+    def _columns(self, outputs: Column) -> list[tuple[str, Column, dict[str, Any]]]:
+        classes = self.numClasses
+        raw, probability = (
+            array_to_vector(sql.slice(outputs, start, classes)) for start in (2, 2 + classes)
+        )
+        nominal = {"type": "nominal", "num_vals": classes}
+        return [
+            (self.getRawPredictionCol(), raw, {"num_attrs": classes}),
+            (self.getProbabilityCol(), probability, {"num_attrs": classes}),
+            (self.getPredictionCol(), outputs[0].cast("double"), nominal),
+        ]
+
+
+class TorchClassifier(TorchEstimator[TorchClassificationModel], _ClassParams):
+    """Trains a copy of `model` by cross-entropy on its logits. Labels are 0, 1, 2 and so on.
+
+    Any Param may be given by keyword; `explainParams()` lists them.
+    """
+
+    _MODEL = TorchClassificationModel
+
+    def _measures(self) -> tuple[Measure, dict[str, Measure]]:
+        return _cross_entropy, {"accuracy": _hits}
+
+    def _target(self, dataset: DataFrame, label: Column, width: int) -> Column:
+        classes = _classes(width)
+        self._checked_thresholds(classes)
+        label = sql.when(~sql.isnan(label), label)  # a cast would make NaN the class 0
+        wrong = dataset.where(~label.between(0, classes - 1) | (label != sql.rint(label)))
+        count, example = wrong.agg(sql.count(label), sql.max(label)).collect()[0]
+        if count:
+            raise DataError(
+                f"Column {self.getLabelCol()!r} has {count:,} labels, such as {example}, that are "
+                f"not among the model's classes 0 to {classes - 1}; index them with StringIndexer, "
+                "and give the model one output for each class."
+            )
+        return label.cast("long")
+
+
+class _ClassOutputs(RowOutputs):
+    """For each row: the prediction, the raw predictions, then the probabilities."""
+
+    def __init__(self, module: nn.Module, thresholds: list[float] | None) -> None:
+        super().__init__(module)
+        self.thresholds = thresholds
+
+    def forward(self, *inputs: Any, **keywords: Any) -> Tensor:
+        raw = super().forward(*inputs, **keywords)
+        scores = probability = _logits(raw).softmax(dim=1)
+        if raw.shape[1] == 1:
+            raw = torch.cat([-raw, raw], dim=1)  # as LogisticRegression gives its margin
+        if self.thresholds is not None:
+            scores = (probability / probability.new_tensor(self.thresholds)).nan_to_num(nan=0.0)
+        return torch.cat([scores.argmax(dim=1, keepdim=True), raw, probability], dim=1)
+
+
+def _classes(width: int) -> int:
+    return max(width, 2)
+
+
+def _logits(output: Tensor) -> Tensor:
+    """One for each class. A single output is the log-odds of class 1."""
+    output = output.reshape(len(output), -1)
+    return functional.pad(output, (1, 0)) if output.shape[1] == 1 else output
+
+
+def _cross_entropy(output: Tensor, target: Tensor) -> Tensor:
+    return functional.cross_entropy(_logits(output), target, reduction="none")
+
+
+def _hits(output: Tensor, target: Tensor) -> Tensor:
+    return _logits(output).argmax(dim=1) == target

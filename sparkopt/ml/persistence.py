@@ -1,0 +1,124 @@
+"""Saving a stage: plain Params in Spark's `metadata`, and Python objects in a file beside it.
+
+That file is copied by the driver through Spark's own Hadoop file systems. It is no job's result,
+so neither spark.driver.maxResultSize nor spark.rpc.message.maxSize limits a model.
+"""
+
+import hashlib
+import pickle
+import tempfile
+from pathlib import Path
+from typing import Any, ClassVar
+
+from py4j.protocol import Py4JJavaError
+from pyspark.ml.util import (
+    DefaultParamsReader,
+    DefaultParamsWriter,
+    MLReadable,
+    MLReader,
+    MLWritable,
+    MLWriter,
+)
+
+from sparkopt.errors import CheckpointError
+from sparkopt.worker.program import pack_for_workers
+
+FORMAT_VERSION = 1
+
+_OBJECTS = "objects.pkl"
+_PICKLED_PARAMS = {"model", "loss", "scheduler", "inputTransform", "trainerOptions"}
+_UNSAVED_PARAMS = {"callbacks"}  # they watch a fit in this process
+
+
+class Persistent(MLReadable[Any], MLWritable):
+    _SAVED_ATTRIBUTES: ClassVar[tuple[str, ...]] = ()
+
+    def write(self) -> MLWriter:
+        return _Writer(self)
+
+    @classmethod
+    def read(cls) -> MLReader[Any]:
+        """Loading unpickles the module, which can run any code: load only what you trust."""
+        return _Reader(cls)
+
+
+class _Writer(MLWriter):
+    def __init__(self, stage: Any) -> None:
+        super().__init__()
+        given = {
+            param.name: value
+            for param, value in stage._paramMap.items()
+            if value is not None and param.name not in _UNSAVED_PARAMS
+        }
+        pickled = {name: given.pop(name) for name in _PICKLED_PARAMS & given.keys()}
+        attributes = {name: getattr(stage, name) for name in stage._SAVED_ATTRIBUTES}
+        self._stage, self._plain = stage, given
+        # Now, since `overwrite` deletes the old stage before `saveImpl` could fail to pickle.
+        self._objects = pack_for_workers({"params": pickled, "attributes": attributes})
+
+    def saveImpl(self, path: str) -> None:
+        about = {"formatVersion": FORMAT_VERSION, "sha256": _digest(self._objects)}
+        DefaultParamsWriter.saveMetadata(
+            self._stage, path, self.sc, {"sparkopt": about}, self._plain
+        )
+        with tempfile.TemporaryDirectory(prefix="sparkopt-") as scratch:
+            local = Path(scratch, _OBJECTS)
+            local.write_bytes(self._objects)
+            filesystem, remote, near = _locate(self.sparkSession, path, local)
+            filesystem.copyFromLocalFile(near, remote)
+
+
+class _Reader(MLReader[Any]):
+    def __init__(self, kind: type) -> None:
+        super().__init__()
+        self._kind = kind
+
+    def load(self, path: str) -> Any:
+        metadata = DefaultParamsReader.loadMetadata(path, self.sc)
+        saved = metadata["class"].rpartition(".")[2]
+        if saved != self._kind.__name__ or "sparkopt" not in metadata:
+            raise CheckpointError(f"{path} holds a {saved}; load it with {saved}.load.")
+        if (version := metadata["sparkopt"]["formatVersion"]) > FORMAT_VERSION:
+            raise CheckpointError(
+                f"{path} has format {version}, and this sparkopt reads up to {FORMAT_VERSION}; "
+                "upgrade sparkopt."
+            )
+        objects = self._unpickle(path, metadata["sparkopt"]["sha256"])
+        stage = self._kind()._resetUid(metadata["uid"])
+        DefaultParamsReader.getAndSetParams(stage, metadata)
+        vars(stage).update(objects["attributes"])
+        return stage._set(**objects["params"])
+
+    def _unpickle(self, path: str, digest: str) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory(prefix="sparkopt-") as scratch:
+            local = Path(scratch, _OBJECTS)
+            filesystem, remote, near = _locate(self.sparkSession, path, local)
+            try:
+                filesystem.copyToLocalFile(remote, near)
+            except Py4JJavaError as error:
+                raise CheckpointError(
+                    f"{path}/{_OBJECTS} cannot be read; copy or save the whole folder again.\n"
+                    f"{error.java_exception.toString()}"
+                ) from None
+            content = local.read_bytes()
+        if _digest(content) != digest:
+            raise CheckpointError(f"{path}/{_OBJECTS} is damaged; copy or save the folder again.")
+        try:
+            return pickle.loads(content)
+        except Exception as error:
+            raise CheckpointError(
+                f"The module in {path} cannot be rebuilt ({error}); load it with the Python "
+                "version and the packages that saved it."
+            ) from error
+
+
+def _locate(spark: Any, folder: str, local: Path) -> tuple[Any, Any, Any]:
+    """The folder's Hadoop file system, then the objects' path in it and on this machine."""
+    hadoop_path = spark._jvm.org.apache.hadoop.fs.Path
+    remote = hadoop_path(folder, _OBJECTS)
+    filesystem = remote.getFileSystem(spark._jsparkSession.sessionState().newHadoopConf())
+    return filesystem, remote, hadoop_path(f"file:{local}")
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
