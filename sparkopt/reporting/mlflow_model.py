@@ -13,13 +13,14 @@ import torch
 from mlflow.models import ModelSignature, infer_signature
 from torch import nn
 
+from sparkopt.optim.kfac import Recorder
 from sparkopt.reporting.callback import RunInfo
 
 logger = logging.getLogger("sparkopt")
 
 
 def save_model(run: RunInfo, folder: Path, example: Any, requirements: list[str]) -> None:
-    module = copy.deepcopy(run.model).cpu().eval()
+    module = _for_serving(run.model)
     options: dict[str, Any] = {}
     if "serialization_format" in inspect.signature(mlflow.pytorch.save_model).parameters:
         options["serialization_format"] = "pickle"  # the default traces, which not all models bear
@@ -31,6 +32,16 @@ def save_model(run: RunInfo, folder: Path, example: Any, requirements: list[str]
         pip_requirements=[*mlflow.pytorch.get_default_pip_requirements(), *requirements],
         **options,
     )
+
+
+def _for_serving(model: nn.Module) -> nn.Module:
+    """A copy without K-FAC's hooks, which would make loading it need this package."""
+    served = copy.deepcopy(model).cpu().eval()
+    for module in served.modules():
+        for key, hook in list(module._forward_hooks.items()):
+            if type(hook).__module__ == Recorder.__module__:
+                del module._forward_hooks[key], module._forward_hooks_with_kwargs[key]
+    return served
 
 
 def _zeros(run: RunInfo) -> Any:

@@ -20,9 +20,9 @@ class ProgressReport(Callback):
         self._epochs, self._printed_at = run.epochs, time.monotonic()
         settings = run.parameters
         self._print(
-            f"Training on {run.rows:,} rows with {settings['optimizer']}, "
-            f"{settings['num_workers']} workers, engine {settings['engine']}; "
-            f"{run.steps_per_epoch:,} steps an epoch"
+            f"Training on {_counted(run.rows, 'row')} with {settings['optimizer']}, "
+            f"{_counted(settings['num_workers'], 'worker')}, engine {settings['engine']}; "
+            f"{_counted(run.steps_per_epoch, 'step')} an epoch"
         )
         if sys.stderr.isatty() or "ipykernel" in sys.modules:
             self._bar = tqdm(
@@ -34,7 +34,7 @@ class ProgressReport(Callback):
 
     def on_progress(self, progress: Progress) -> None:
         status = (
-            f"epoch {progress.epoch}/{self._epochs}  step {progress.step}/{progress.total_steps}  "
+            f"epoch {progress.epoch}/{self._epochs}  "
             f"loss {progress.loss:.4f}  {progress.rows_per_second:,.0f} rows/s  "
             f"{tqdm.format_interval(progress.seconds_left)} left"
         )
@@ -42,7 +42,7 @@ class ProgressReport(Callback):
             self._bar.set_description_str(status, refresh=False)
             self._bar.update(progress.step - self._bar.n)
         elif time.monotonic() - self._printed_at > _LINE_SECONDS:
-            self._print(status)
+            self._print(f"step {progress.step}/{progress.total_steps}  {status}")
 
     def on_epoch_end(self, record: dict[str, Any]) -> None:
         shown = (key for key in record if key == "loss" or key.startswith("val_"))
@@ -67,3 +67,7 @@ class ProgressReport(Callback):
         if self._bar is not None:
             self._bar.close()
         self._bar = None
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
