@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from pyspark import SparkConf, SparkContext
 from pyspark import __version__ as spark_version
@@ -21,7 +22,6 @@ _CONSOLE_PROGRESS = "spark.ui.showConsoleProgress"
 _DEFAULTS = {
     "spark.app.name": "sparkopt",
     "spark.master": "local[*]",
-    "spark.log.level": "OFF",  # a failed task reaches the user as our error, not as a Java stack
     _CONSOLE_PROGRESS: "false",
 }
 _LOCAL_DEFAULTS = {
@@ -81,7 +81,15 @@ def _start_session() -> SparkSession:
     # Only the JVM knows what spark-submit's arguments and spark-defaults.conf have set.
     SparkContext._ensure_initialized()
     given = dict(SparkConf().getAll())
+    if "spark.log.level" not in given:
+        _silence_jvm(SparkContext._jvm)
     return SparkSession.Builder().config(map=dict(default_settings(given))).getOrCreate()
+
+
+def _silence_jvm(jvm: Any) -> None:
+    """A failed task reaches the user as our error. spark.log.level acts too late."""
+    log4j = jvm.org.apache.logging.log4j
+    log4j.core.config.Configurator.setRootLevel(log4j.Level.OFF)
 
 
 def _check_java() -> None:

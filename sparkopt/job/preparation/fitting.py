@@ -25,7 +25,14 @@ from sparkopt.job.preparation.selection import (
     listed,
     select,
 )
-from sparkopt.job.preparation.split import IS_TRAINING, Examples, describe_split, mark_training
+from sparkopt.job.preparation.split import (
+    IS_TRAINING,
+    Examples,
+    content_of,
+    describe_split,
+    mark_training,
+    spread_copies,
+)
 from sparkopt.job.preparation.statistics import fit_statistics
 from sparkopt.job.preparation.table import TablePreparation, read_column
 from sparkopt.job.preparation.target import LABEL, choose_target, label_statistics
@@ -63,7 +70,11 @@ def prepare_table(
     if any(candidate.kind not in ("array", "bytes") for candidate in roles.candidates):
         rows.persist()
     try:
-        yield _fit(rows, roles, config.data)
+        marked, totals = rows, _totals(rows, roles)
+        if validation is None and totals.distinct_rows < totals.rows / 2:
+            marked = spread_copies(rows, config.data, config.trainer.seed)
+            totals = _totals(marked, roles)
+        yield _fit(marked, totals, roles, config.data)
     finally:
         rows.unpersist()
 
@@ -80,8 +91,9 @@ def _assign_roles(frame: DataFrame, config: Config) -> _Roles:
     return _Roles(columns, label, weight, candidates)
 
 
-def _fit(rows: DataFrame, roles: _Roles, data: DataConfig) -> tuple[TablePreparation, Examples]:
-    totals = _totals(rows, roles)
+def _fit(
+    rows: DataFrame, totals: Row, roles: _Roles, data: DataConfig
+) -> tuple[TablePreparation, Examples]:
     if totals.rows and not totals.labelled:
         raise DataError(f"label {roles.label!r} is missing in every row: name another label")
     validation_rows = totals.labelled - totals.training
@@ -125,6 +137,7 @@ def _totals(rows: DataFrame, roles: _Roles) -> Row:
             shapes.append(F.array(*medians).alias(candidate.slot))
     return rows.agg(
         F.count("*").alias("rows"),
+        F.approx_count_distinct(F.xxhash64(*content_of(rows))).alias("distinct_rows"),
         F.count_if(F.col(IS_TRAINING) & F.col(LABEL).isNotNull()).alias("training"),
         *label_statistics(roles.columns[roles.label][1]),
         *shapes,

@@ -56,6 +56,8 @@ def find_candidates(
         raise ValueError(
             f"the [data] table gives two roles to {listed(sorted(contradicted))}: keep one"
         )
+    if not names:
+        raise DataError(f"no column is left to learn from besides {listed(reserved)}: add features")
     if len(names) > data.max_columns:
         raise DataError(
             f"there are {len(names):,} feature columns, and the limit is {data.max_columns:,}: "

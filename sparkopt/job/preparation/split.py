@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from sparkopt.errors import DataError
@@ -37,9 +37,27 @@ def mark_training(
     if validation is not None:
         marked = rows.withColumn(IS_TRAINING, F.lit(True))
         return marked.unionByName(validation.withColumn(IS_TRAINING, F.lit(False)))
-    content: list[Column | str] = [F.lit(_SALT), F.lit(seed), *rows.columns]
-    bucket = F.pmod(F.xxhash64(*content), F.lit(_BUCKETS))
-    return rows.withColumn(IS_TRAINING, bucket >= data.validation_fraction * _BUCKETS)
+    return rows.withColumn(IS_TRAINING, _draw(content_of(rows), data, seed))
+
+
+def spread_copies(marked: DataFrame, data: DataConfig, seed: int) -> DataFrame:
+    """Mark again, drawing for each copy of a row.
+
+    In a table of few distinct rows, keeping copies together would hide whole cases from training.
+    """
+    content = content_of(marked)
+    # The order parts unequal rows that share a hash, as those with nulls may.
+    copy = F.row_number().over(Window.partitionBy(F.xxhash64(*content)).orderBy(*content))
+    return marked.withColumn(IS_TRAINING, _draw([*content, copy], data, seed))
+
+
+def content_of(rows: DataFrame) -> list[Column]:
+    return [F.col(name) for name in rows.columns if name != IS_TRAINING]
+
+
+def _draw(content: list[Column], data: DataConfig, seed: int) -> Column:
+    bucket = F.pmod(F.xxhash64(F.lit(_SALT), F.lit(seed), *content), F.lit(_BUCKETS))
+    return bucket >= data.validation_fraction * _BUCKETS
 
 
 def describe_split(training: int, validation: int, data: DataConfig) -> str:

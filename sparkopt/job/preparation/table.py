@@ -131,8 +131,8 @@ def _one_hot(frame: DataFrame, categories: dict[str, list[str]]) -> DataFrame:
     if not categories:
         return frame
     indices, hot = ([f"{slot}_{step}" for slot in categories] for step in ("index", "hot"))
-    indexed = StringIndexerModel.from_arrays_of_labels(
-        list(categories.values()), list(categories), indices, handleInvalid="keep"
-    ).transform(frame)
+    # One at a time: `from_arrays_of_labels` pads the shorter lists with nulls.
+    for (slot, labels), index in zip(categories.items(), indices, strict=True):
+        frame = StringIndexerModel.from_labels(labels, slot, index, "keep").transform(frame)
     # The sizes come from the indexer's metadata, so this `fit` reads no rows.
-    return OneHotEncoder(inputCols=indices, outputCols=hot).fit(indexed).transform(indexed)
+    return OneHotEncoder(inputCols=indices, outputCols=hot).fit(frame).transform(frame)

@@ -17,7 +17,7 @@ from sparkopt.job.preparation.split import IS_TRAINING
 
 LABEL = "y"  # the label as text, whatever its type
 
-_MOST_NUMBERED_CLASSES = 1000
+_HIGHEST_CLASS_NUMBER = 1000
 _FEWEST_ROWS_PER_CLASS = 2
 _ALWAYS_PLAUSIBLE_CLASSES = 20
 
@@ -73,10 +73,12 @@ def label_statistics(data_type: T.DataType) -> list[Column]:
     ]
     if isinstance(data_type, T.NumericType):
         number = F.col(LABEL).cast("double")
+        could_number_a_class = number.between(0, _HIGHEST_CLASS_NUMBER) & (number == F.rint(number))
         statistics += [
             F.min(number).alias("low"),
             F.max(number).alias("high"),
             F.bool_and(number == F.rint(number)).alias("whole"),
+            F.size(F.collect_set(F.when(could_number_a_class, number))).alias("class_numbers"),
         ]
     return statistics
 
@@ -116,10 +118,8 @@ def _numbers_are_classes(statistics: Row) -> bool:
     """Two whole numbers, or a numbering 0, 1, 2... or 1, 2, 3... that has no gaps."""
     if not statistics.whole or _too_few_rows_per_class(statistics):
         return False
-    span = statistics.high - statistics.low + 1
-    gapless = statistics.distinct >= 0.95 * span  # the count is an estimate
-    numbered = statistics.low in (0, 1) and gapless and span <= _MOST_NUMBERED_CLASSES
-    return statistics.distinct <= 2 or numbered
+    gapless = statistics.class_numbers == statistics.high - statistics.low + 1
+    return bool(statistics.distinct <= 2 or (statistics.low in (0, 1) and gapless))
 
 
 def _too_few_rows_per_class(statistics: Row) -> bool:

@@ -1,0 +1,61 @@
+import pytest
+
+from sparkopt import FitResult
+from sparkopt.job.output import (
+    RunFolder,
+    check_predictions_folder,
+    fresh_run_path,
+    mark_predictions,
+)
+from sparkopt.storage import Folder
+
+RESULT = FitResult([{"epoch": 1, "loss": 1.0, "lr": 0.1}], {"compute": 1.0})
+
+
+def claimed(path, overwrite=False):
+    run = RunFolder(str(path), overwrite=overwrite)
+    run.claim()
+    return run
+
+
+def test_a_result_is_replaced_only_when_asked_and_only_by_a_new_result(tmp_path):
+    claimed(tmp_path).write({"model": b"old"}, RESULT, {})
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(ValueError, match="pass --overwrite"):
+        claimed(tmp_path)
+    run = claimed(tmp_path, overwrite=True)
+    assert (tmp_path / "model").read_bytes() == b"old"
+    run.write({"model": b"new"}, RESULT, {})
+    assert (tmp_path / "model").read_bytes() == b"new"
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_killed_job_may_take_its_folder_again(tmp_path):
+    claimed(tmp_path)
+    (tmp_path / "checkpoints").mkdir()
+    claimed(tmp_path)
+    assert (tmp_path / "checkpoints").is_dir()
+
+
+@pytest.mark.parametrize("name", [".", "summary.json"])
+def test_what_others_wrote_is_refused_even_with_overwrite(name, tmp_path):
+    (tmp_path / "summary.json").write_text("mine")
+    with pytest.raises(ValueError, match="--output"):
+        claimed(tmp_path / name, overwrite=True)
+    with pytest.raises(ValueError, match="--output"):
+        check_predictions_folder(Folder(tmp_path / name), overwrite=True)
+
+
+def test_predictions_are_not_replaced_along_with_other_files(tmp_path):
+    folder = Folder(tmp_path)
+    mark_predictions(folder)
+    check_predictions_folder(folder, overwrite=True)
+    folder.write("notes.txt", b"mine")
+    with pytest.raises(ValueError, match=r"would delete notes\.txt"):
+        check_predictions_folder(folder, overwrite=True)
+
+
+def test_a_fresh_folder_is_named_after_the_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    claimed(fresh_run_path("files/sales.csv"))
+    assert [fresh_run_path("sales.csv"), fresh_run_path(None)] == ["runs/sales-2", "runs/sample"]

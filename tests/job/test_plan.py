@@ -1,0 +1,57 @@
+import pytest
+import torch
+
+from sparkopt.job.config import ScheduleConfig
+from sparkopt.job.plan import Cluster, complete
+from sparkopt.job.schedules import make_scheduler
+from sparkopt.job.session import default_settings
+from tests.job.test_config import configured
+
+NO_BARRIER = Cluster(8, "dynamic allocation")
+
+
+@pytest.mark.parametrize(
+    ("settings", "rows", "cluster", "expected"),
+    [
+        ("", 300, Cluster(8), ("barrier", "adamw", 2, 32, 30)),
+        ("", 300, Cluster(1), ("barrier", "adamw", 1, 32, 30)),
+        ("", 300, NO_BARRIER, ("rdd", "bmuf", 1, 32, 30)),
+        ("", 26_000, Cluster(8), ("barrier", "adamw", 2, 256, 10)),
+        ("", 10**8, NO_BARRIER, ("rdd", "bmuf", 8, 8192, 10)),
+        ("trainer.engine=rdd", 300, Cluster(8), ("rdd", "bmuf", 1, 32, 30)),
+        ("optimizer.name=lars trainer.epochs=2", 300, NO_BARRIER, ("rdd", "lars", 2, 32, 2)),
+        ("optimizer.name=bmuf trainer.num_workers=5", 9, Cluster(8), ("rdd", "bmuf", 5, 8, 30)),
+    ],
+)
+def test_open_choices_follow_the_rows_and_the_cluster(settings, rows, cluster, expected):
+    config = complete(configured(*settings.split()), rows, cluster)
+    trainer = config.trainer
+    sizes = trainer.num_workers, trainer.batch_size, trainer.epochs
+    assert (trainer.engine, config.optimizer.name, *sizes) == expected
+
+
+@pytest.mark.parametrize(
+    ("schedule", "interval", "expected"),
+    [
+        (ScheduleConfig("constant", warmup_epochs=1), "step", [0.5, 1, 1, 1, 1, 1]),
+        (ScheduleConfig("poly", 1, power=2), "step", [0.5, 1, 1, 9 / 16, 1 / 4, 1 / 16]),
+        (ScheduleConfig("cosine"), "epoch", [1, 0.75, 0.25, 0, 0]),
+    ],
+)
+def test_schedules(schedule, interval, expected):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    scheduler = make_scheduler(schedule, interval, optimizer, steps_per_epoch=2, epochs=3)
+    for rate in expected:
+        assert optimizer.param_groups[0]["lr"] == pytest.approx(rate)
+        optimizer.step()
+        scheduler.step()
+
+
+def test_session_defaults_yield_to_the_user_and_suit_the_cluster():
+    sockets = "spark.python.unix.domain.socket.enabled"
+    local = default_settings({"spark.shuffle.compress": "true"}, "4.1.0")
+    assert (local["spark.master"], local["spark.driver.bindAddress"]) == ("local[*]", "127.0.0.1")
+    assert (local[sockets], local["spark.broadcast.compress"]) == ("true", "false")
+    assert "spark.shuffle.compress" not in local
+    on_yarn = default_settings({"spark.master": "yarn"}, "4.0.1")
+    assert on_yarn.keys() == {"spark.app.name", "spark.ui.showConsoleProgress"}

@@ -1,0 +1,167 @@
+import datetime as dt
+import math
+import random
+
+import numpy as np
+import pytest
+from pyspark.ml.linalg import Vectors
+
+from sparkopt import DataError
+from sparkopt.job.preparation.fitting import prepare_table
+from sparkopt.job.preparation.text import prepare_text
+from tests.job.test_config import configured
+
+
+def prepared(frame, *settings, validation=None):
+    with prepare_table(frame, validation, configured(*settings)) as (preparation, examples):
+        return preparation, examples
+
+
+def computed(spark, *expressions, rows=200):
+    return spark.range(rows, numPartitions=1).selectExpr(*expressions)
+
+
+def test_statistics_come_from_the_training_rows_alone(spark):
+    schema = "`size.cm` double, `the colour` string, label string"
+    training = [(1.0, "red", "b"), (None, "blue", "a"), (5.0, None, "a"), (100.0, "pink", None)]
+    validation = [(7.0, "green", "a"), (math.inf, "red", "b")]
+    training, validation = (spark.createDataFrame(rows, schema) for rows in (training, validation))
+    _, examples = prepared(training, validation=validation)
+
+    def values(frame):
+        return sorted([*row.features.toArray(), row.label] for row in frame.collect())
+
+    # The sizes 1, 3 (the fill) and 5 have mean 3 and deviation 2. Then missing, blue and red.
+    assert values(examples.training) == [[-1, 0, 0, 1, 1], [0, 0, 1, 0, 0], [1, 1, 0, 0, 0]]
+    assert values(examples.validation) == [[0, 0, 0, 1, 1], [2, 0, 0, 0, 0]]
+    assert (examples.training_rows, examples.validation_rows, examples.unlabelled_rows) == (3, 2, 1)
+    assert "Left out 1 rows whose 'label' is missing" in examples.notes
+
+
+def test_columns_are_judged_by_their_content(spark):
+    frame = computed(
+        spark,
+        "id + 1 as PassengerId",
+        "concat('name ', id) as name",
+        "id % 4 + 10 as store_id",
+        "7 as constant",
+        "null as empty",
+        "id * id as income",
+        "id % 3 = 0 as flag",
+        "named_struct('zip', id % 5) as address",
+        "date_add(date'2020-01-01', int(id)) as day",
+        "id % 6 + 3 as label",
+    )
+    preparation, examples = prepared(frame, "data.categorical=ADDRESS.ZIP")
+    assert [(f.name, f.kind, f.width) for f in preparation.features] == [
+        ("address.zip", "category", 5),
+        ("day", "date", 5),
+        ("flag", "number", 1),
+        ("income", "number", 1),
+        ("store_id", "category", 4),
+    ]
+    assert "Left out, like an identifier: 'name', 'PassengerId'" in examples.notes
+    assert preparation.target.task == "regression"
+    rows = np.array([[*row.features.toArray(), row.label] for row in examples.training.collect()])
+    standardised = rows[:, [*range(5, 12), -1]]
+    np.testing.assert_allclose(standardised.mean(axis=0), 0, atol=1e-4)
+    np.testing.assert_allclose(standardised.std(axis=0, ddof=1), 1, atol=1e-4)
+
+
+def test_order_partitions_and_header_case_change_no_bit(spark):
+    draw = random.Random(0)
+    rows = [
+        (draw.gauss(1e3, 7), draw.choice("xyz"), dt.date(2020, 1, draw.randint(1, 30)), n / 7)
+        for n in range(300)
+    ]
+    clean = spark.createDataFrame(rows, "a double, b string, c date, label double").coalesce(1)
+    other = spark.createDataFrame(rows[::-1], "a double, B string, C date, LABEL double")
+
+    def sides(frame):
+        _, examples = prepared(frame)
+        frames = examples.training, examples.validation
+        return [sorted((*row[0].toArray(), row[1]) for row in side.collect()) for side in frames]
+
+    training, validation = sides(clean)
+    assert [training, validation] == sides(other.select("LABEL", "C", "B", "a"))
+    assert len(training) + len(validation) == 300
+    assert 40 < len(validation) < 80
+
+
+def test_copies_stay_together_unless_most_rows_are_copies(spark):
+    def cases(distinct):
+        frame = computed(spark, f"array(id % {distinct}) as case", "id % 2 as label")
+        _, examples = prepared(frame)
+        sides = [side.collect() for side in (examples.training, examples.validation)]
+        assert [len(side) for side in sides] == [examples.training_rows, examples.validation_rows]
+        return [{row.case[0] for row in side} for side in sides]
+
+    training, validation = cases(distinct=150)
+    assert training.isdisjoint(validation)
+    assert cases(distinct=4) == [{0, 1, 2, 3}] * 2
+
+
+def test_the_config_overrules_every_guess(spark):
+    training = computed(spark, "if(id = 0, null, id * id) as z", "id", "id + 3 as label", rows=30)
+    settings = ["data.features=z,id", "data.fill=median", "data.standardize=false"]
+    preparation, examples = prepared(
+        training, *settings, "data.task=classification", validation=training
+    )
+    assert preparation.target.classes == tuple(map(str, range(3, 33)))
+    assert examples.training.where("label = 0").first().features.toArray().tolist() == [225, 0]
+
+
+def test_arrays_and_vectors_pass_through(spark):
+    rows = [([[n, 2], [3, 4]], Vectors.sparse(9, {n: 1.0}), float(n % 3)) for n in range(6)]
+    frame = spark.createDataFrame(rows, ["pixels.raw", "features", "label"])
+    preparation, examples = prepared(frame, validation=frame)
+    assert (preparation.input_shape, preparation.target.classes) == ((13,), ("0", "1", "2"))
+    assert examples.features == ["features", "pixels.raw"]
+    assert sorted((row[1], row[0], row[2]) for row in examples.training.collect()) == rows
+    assert prepared(frame, "data.exclude=features", validation=frame)[0].input_shape == (2, 2)
+
+
+@pytest.mark.parametrize(
+    ("columns", "setting", "message"),
+    [
+        ("id % 7 as size; id % 2 as label", "data.exclude=sise", "Did you mean 'size'"),
+        ("id % 7 as size; id % 2 as kind", "", "name the column to predict with --label"),
+        ("map(1, 2) as m; id % 2 as label", "", r"'m' \(map<int,int>\).*data.exclude"),
+        ("id % 7 as size; array(1) as label", "", "label 'label' is array"),
+        ("id % 7 as size; 'a' as label", "", "is 'a' in every row"),
+        ("id % 7 as size; string(null) as label", "", "missing in every row"),
+        ("id % 7 as size; concat('n', id) as label", "", "differs in most rows"),
+        ("id % 7 as size; 'a' as label", "data.task=regression", "regression needs numbers"),
+        ("id; id % 2 as label", "", "no column is left.*'id'"),
+        ("id; id % 2 as label", "data.numeric=label", "two roles"),
+        ("id % 7 as size; id % 5 as label", "data.max_classes=4", "more than 4 classes"),
+        ("string(id % 9) as c; id % 2 as label", "data.max_categories=5", "'c' has about"),
+        ("array(id, id) as a; id % 2 as label", "data.max_width=1", "2 of them from 'a'"),
+        ("id as a; id as b; id % 2 as label", "data.max_columns=1", "2 feature columns"),
+    ],
+)
+def test_refusals_name_the_column(columns, setting, message, spark):
+    with pytest.raises((DataError, ValueError), match=message):
+        prepared(computed(spark, *columns.split(";")), *setting.split())
+
+
+def test_validation_labels_that_are_spelt_differently_are_refused(spark):
+    training = computed(spark, "id % 7 as size", "if(id % 2 = 0, 'no', 'yes') as label")
+    with pytest.raises(DataError, match=r"such as 'no\.'"):
+        prepared(training, validation=training.selectExpr("size", "label || '.' as label"))
+
+
+def test_text_becomes_windows_that_run_across_lines(spark, tmp_path):
+    (tmp_path / "train.txt").write_bytes("\ufeffa b  a\r\nb a c a\n".encode())
+    (tmp_path / "valid.txt").write_text("new a b a b a b a")
+    config = configured(
+        "data.task=language",
+        f"data.path={tmp_path / 'train.txt'}",
+        f"data.validation={tmp_path / 'valid.txt'}",
+        "text={sequence_length=3, vocabulary_size=4, max_validation_tokens=5}",
+    )
+    with prepare_text(spark, config.data.path, config) as (preparation, examples):
+        assert preparation.vocabulary == ("<unk>", "a", "<eos>", "b")
+        rows = sorted(map(tuple, examples.training.collect()))
+        assert rows == [([1, 3, 1], [3, 1, 2]), ([2, 3, 1], [3, 1, 0])]
+        assert list(map(tuple, examples.validation.collect())) == [([0, 1, 3], [1, 3, 1])]
