@@ -14,11 +14,16 @@ from sparkopt.optim import wire
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
+# torch 2.3 can deadlock when it frees a gloo group: it holds the GIL and joins a thread that needs
+# the GIL to release its last tensor. So no group is freed before the pool ends.
+_groups = []
+
 
 def _as_rank(store, rank, size, function, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=size, rank=rank)
+    _groups.append(dist.group.WORLD)
     try:
         result = wire.dumps(function(rank, *arguments))
         dist.barrier()

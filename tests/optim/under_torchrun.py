@@ -1,6 +1,7 @@
 """Trains with BMUF, then with K-FAC under DDP, and saves each rank's weights in a folder."""
 
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -39,4 +40,5 @@ if __name__ == "__main__":
     weights = train_both(dist.get_rank(), dist.get_world_size())
     torch.save(weights, Path(sys.argv[1]) / f"{dist.get_rank()}.pt")
     dist.barrier()
+    time.sleep(0.5)  # torch 2.3 can deadlock if the group is freed while its threads are busy
     dist.destroy_process_group()
