@@ -6,12 +6,15 @@ import importlib.util
 import itertools
 import json
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sparkopt.storage import Folder
+from sparkopt.storage import Folder, local_path
 
 if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
     from sparkopt import FitResult
 
 TENSORBOARD = "tensorboard"
@@ -69,7 +72,13 @@ def check_predictions_folder(folder: Folder, *, overwrite: bool) -> None:
         raise ValueError(f"--overwrite would delete {others[0]} in {folder}: name another --output")
 
 
-def mark_predictions(folder: Folder) -> None:
+def write_predictions(scored: DataFrame, folder: Folder) -> None:
+    """On a cluster a bare path may be another place to Spark than to us, so Spark checks it too."""
+    if path := local_path(folder.uri):
+        with suppress(OSError):
+            Path(path).rmdir()  # Spark refuses even an empty folder
+    is_ours = _PREDICTIONS_MARK in folder.names()
+    scored.write.parquet(folder.uri, mode="overwrite" if is_ours else "error")
     folder.write(_PREDICTIONS_MARK, b"")
 
 

@@ -10,12 +10,13 @@ from pyspark import SparkContext
 from sparkopt.cluster.resources import await_slots
 from sparkopt.engines import barrier
 from sparkopt.errors import ClusterError
-from sparkopt.job.config import Config, OptimizerConfig
+from sparkopt.job.config import Config, ModelConfig, OptimizerConfig
 
 _DEFAULT_RATE = 3e-3
 _FEWEST_STEPS = 500
 _ROWS_PER_WORKER = 50_000  # with fewer, a worker costs more in traffic than it saves
 _STEPS_PER_BLOCK = 100
+_SMALL_TABLE_ROWS, _SMALL_TABLE_WIDTH, _SMALL_HIDDEN = 100_000, 500, (64, 32)
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,14 @@ def model_name(config: Config) -> str:
     return config.model.name or ("lstm" if config.data.task == "language" else "mlp")
 
 
+def model_options(config: Config, rows: int, shape: tuple[int, ...] | None) -> dict[str, object]:
+    """The full-size MLP would learn a small table by heart, so an unnamed model shrinks for one."""
+    is_small = rows <= _SMALL_TABLE_ROWS and math.prod(shape or ()) <= _SMALL_TABLE_WIDTH
+    if config.model.name is None and model_name(config) == "mlp" and is_small:
+        return {"hidden": _SMALL_HIDDEN, **config.model.options}
+    return config.model.options
+
+
 def optimizer_of(config: Config) -> tuple[str, dict[str, object]]:
     if config.optimizer.name is None:
         return "adamw", {"lr": _DEFAULT_RATE, **config.optimizer.options}
@@ -44,7 +53,7 @@ def optimizer_of(config: Config) -> tuple[str, dict[str, object]]:
 
 
 def complete(config: Config, rows: int, cluster: Cluster) -> Config:
-    """Fill in the model, optimizer, schedule, engine, batch size, epochs and workers.
+    """Fill in the optimizer, schedule, engine, batch size, epochs and workers.
 
     All but the engine and the workers depend on the rows alone. A synchronous run gives one model
     for any number of workers, and BMUF with one worker is just its inner optimizer, so up to
@@ -71,7 +80,6 @@ def complete(config: Config, rows: int, cluster: Cluster) -> Config:
     schedule = config.schedule.name or ("constant" if name == "ntasgd" else "cosine")
     return replace(
         config,
-        model=replace(config.model, name=model_name(config)),
         optimizer=OptimizerConfig(name, options),
         schedule=replace(config.schedule, name=schedule),
         trainer=replace(
@@ -86,15 +94,19 @@ def complete(config: Config, rows: int, cluster: Cluster) -> Config:
 
 def describe(given: Config, planned: Config, cluster: Cluster) -> list[str]:
     trainer = planned.trainer
-    options = ", ".join(f"{key}={value}" for key, value in planned.optimizer.options.items())
     because = ""
     if given.trainer.engine is None and cluster.obstacle_to_barrier:
         because = f" ({cluster.obstacle_to_barrier})"
     return [
-        f"Optimizer: {planned.optimizer.name}({options}), {planned.schedule.name} schedule",
+        f"Model: {_as_call(planned.model)}",
+        f"Optimizer: {_as_call(planned.optimizer)}, {planned.schedule.name} schedule",
         f"Run: engine={trainer.engine}{because}, num_workers={trainer.num_workers}, "
         f"batch_size={trainer.batch_size}, epochs={trainer.epochs}",
     ]
+
+
+def _as_call(choice: ModelConfig | OptimizerConfig) -> str:
+    return f"{choice.name}({', '.join(f'{k}={v!r}' for k, v in choice.options.items())})"
 
 
 def _batch_size(rows: int) -> int:

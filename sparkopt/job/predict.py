@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
 from torch import Tensor, nn
 
 from sparkopt import predict as add_outputs
-from sparkopt.job.output import check_predictions_folder, mark_predictions
+from sparkopt.job.output import check_predictions_folder, write_predictions
 from sparkopt.job.preparation.columns import quoted, unused_name
 from sparkopt.job.preparation.table import TablePreparation
 from sparkopt.job.preparation.target import add_likeliest
 from sparkopt.job.preparation.text import TextPreparation
 from sparkopt.job.reading import ReadOptions
+from sparkopt.job.reading.names import counted
 from sparkopt.job.session import spark_session
 from sparkopt.job.sources import read_source, say
 from sparkopt.job.stored import load_model
@@ -33,6 +36,7 @@ def predict(
 ) -> None:
     """Write `data` with its predictions as Parquet. `options` go to `sparkopt.predict`."""
     stored, model = load_model(model_path)
+    output = os.path.expanduser(output)  # noqa: PTH111 (Path would break a URI)
     folder = Folder(output)
     check_predictions_folder(folder, overwrite=overwrite)
     _check_apart(data, output)
@@ -44,12 +48,12 @@ def predict(
         elif stored.table:
             frame, _ = read_source(spark, data, read, stored.column_types)
             scored = score_table(frame, stored.table, model, column, **options)
-        try:
-            scored.write.parquet(output, mode="overwrite")
-        finally:
-            mark_predictions(folder)
-        rows = spark.read.parquet(output).count()
-    say(f"Wrote {rows:,} rows with the column {column!r} to {output}")
+        write_predictions(scored, folder)
+        written = spark.read.parquet(output)
+        rows, predicted = written.agg(F.count("*"), F.count(quoted(column))).collect()[0]
+    say(f"Wrote {counted(rows, 'row')} with the column {column!r} to {output}")
+    if predicted < rows:
+        say(f"No prediction for {counted(rows - predicted, 'invalid row')}")
 
 
 def score_table(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from pyspark.sql import SparkSession
@@ -15,7 +15,7 @@ from sparkopt import FitResult, Trainer
 from sparkopt.cluster.resources import context_of
 from sparkopt.job import fashion_mnist, plan
 from sparkopt.job.assembly import check_config, trainer_arguments
-from sparkopt.job.config import Config
+from sparkopt.job.config import Config, ModelConfig
 from sparkopt.job.models import Architecture, resolve_model
 from sparkopt.job.output import TENSORBOARD, RunFolder, fresh_run_path
 from sparkopt.job.preparation.fitting import prepare_table
@@ -43,10 +43,10 @@ def train(config: Config, *, overwrite: bool = False) -> dict[str, Any]:
         stored, examples = _prepare(spark, config, caches)
         cluster = plan.Cluster.of(context, config)
         planned = plan.complete(config, examples.training_rows, cluster)
-        model = stored.architecture.build(config.trainer.seed)
-        size = sum(parameter.numel() for parameter in model.parameters())
-        say(*examples.notes, f"Model: {stored.architecture.name} with {size:,} parameters")
-        say(*plan.describe(config, planned, cluster))
+        architecture = stored.architecture
+        planned = replace(planned, model=ModelConfig(architecture.name, architecture.options))
+        say(*examples.notes, *plan.describe(config, planned, cluster))
+        model = architecture.build(config.trainer.seed)
 
         target = stored.table.target if stored.table else None
         log_dir = str(run.folder / TENSORBOARD)
@@ -86,7 +86,8 @@ def _prepare(
         preparation, examples = caches.enter_context(prepare_table(frame, validation, config))
 
     name = plan.model_name(config)
-    _, options = resolve_model(name, config.model.options)
+    options = plan.model_options(config, examples.training_rows, preparation.input_shape)
+    _, options = resolve_model(name, options)
     architecture = Architecture(name, options, preparation.input_shape, preparation.outputs)
     transform = config.trainer.transform
     if isinstance(preparation, TextPreparation):

@@ -78,7 +78,10 @@ def test_from_a_table_to_scored_rows(table, tmp_path, spark):
 def test_a_model_stored_in_format_1_still_predicts(tmp_path):
     """Its logits are (size - 4) / 2 for the label 20, and 1 for the label 10 if the row is red."""
     rows = [["size", "colour"], [8, "red"], ["", "red"], [2, "new"]]
-    assert predict(FORMAT_1, write_csv(tmp_path / "rows.csv", rows), tmp_path / "out") == 0
+    (tmp_path / "out").mkdir()
+    for options in ([], ["--overwrite"]):
+        data = write_csv(tmp_path / "rows.csv", rows)
+        assert predict(FORMAT_1, data, tmp_path / "out", *options) == 0
     scored = pq.read_table(tmp_path / "out").sort_by("size").to_pydict()
     assert scored["prediction"] == [10, 20, 10]
     assert scored["prediction_probability"] == pytest.approx([1 / (1 + math.exp(-1))] * 3)

@@ -5,7 +5,6 @@ from sparkopt.job.output import (
     RunFolder,
     check_predictions_folder,
     fresh_run_path,
-    mark_predictions,
 )
 from sparkopt.storage import Folder
 
@@ -48,7 +47,7 @@ def test_what_others_wrote_is_refused_even_with_overwrite(name, tmp_path):
 
 def test_predictions_are_not_replaced_along_with_other_files(tmp_path):
     folder = Folder(tmp_path)
-    mark_predictions(folder)
+    folder.write("_sparkopt_predictions", b"")
     check_predictions_folder(folder, overwrite=True)
     folder.write("notes.txt", b"mine")
     with pytest.raises(ValueError, match=r"would delete notes\.txt"):

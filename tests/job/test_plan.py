@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from sparkopt.job.config import ScheduleConfig
-from sparkopt.job.plan import Cluster, complete
+from sparkopt.job.plan import Cluster, complete, model_options
 from sparkopt.job.schedules import make_scheduler
 from sparkopt.job.session import default_settings
 from tests.job.test_config import configured
@@ -45,6 +45,13 @@ def test_schedules(schedule, interval, expected):
         assert optimizer.param_groups[0]["lr"] == pytest.approx(rate)
         optimizer.step()
         scheduler.step()
+
+
+def test_only_an_unnamed_model_shrinks_for_a_small_table():
+    assert model_options(configured(), 1000, (11,)) == {"hidden": (64, 32)}
+    assert model_options(configured("model.hidden=[5]"), 1000, (11,)) == {"hidden": [5]}
+    assert model_options(configured("model.name=mlp"), 1000, (11,)) == {}
+    assert model_options(configured(), 1000, (28, 28)) == {}
 
 
 def test_session_defaults_yield_to_the_user_and_suit_the_cluster():

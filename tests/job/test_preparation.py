@@ -35,7 +35,7 @@ def test_statistics_come_from_the_training_rows_alone(spark):
     assert values(examples.training) == [[-1, 0, 0, 1, 1], [0, 0, 1, 0, 0], [1, 1, 0, 0, 0]]
     assert values(examples.validation) == [[0, 0, 0, 1, 1], [2, 0, 0, 0, 0]]
     assert (examples.training_rows, examples.validation_rows, examples.unlabelled_rows) == (3, 2, 1)
-    assert "Left out 1 rows whose 'label' is missing" in examples.notes
+    assert "Left out 1 row whose 'label' is missing" in examples.notes
 
 
 def test_columns_are_judged_by_their_content(spark):

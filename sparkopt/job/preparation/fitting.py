@@ -22,7 +22,6 @@ from sparkopt.job.preparation.selection import (
     Candidate,
     find_candidates,
     find_label,
-    listed,
     select,
 )
 from sparkopt.job.preparation.split import (
@@ -37,6 +36,7 @@ from sparkopt.job.preparation.statistics import fit_statistics
 from sparkopt.job.preparation.table import TablePreparation, read_column
 from sparkopt.job.preparation.target import LABEL, choose_target, label_statistics
 from sparkopt.job.reading import match_column
+from sparkopt.job.reading.names import counted, listed
 
 _WEIGHT = "w"
 
@@ -99,7 +99,7 @@ def _fit(
     validation_rows = totals.labelled - totals.training
     notes = [describe_split(totals.training, validation_rows, data)]
     if unlabelled := totals.rows - totals.labelled:
-        notes.append(f"Left out {unlabelled:,} rows whose {roles.label!r} is missing")
+        notes.append(f"Left out {counted(unlabelled, 'row')} whose {roles.label!r} is missing")
 
     rows = rows.where(F.col(LABEL).isNotNull())
     training = rows.where(IS_TRAINING)
@@ -213,4 +213,4 @@ def _describe(
     ]
     groups["Missing values made a category"] = [c.name for c in gaps if c.kind == "category"]
     groups |= {f"Left out, {reason}": names for reason, names in left_out.items()}
-    return [f"{heading}: {listed(names)}" for heading, names in groups.items() if names]
+    return [f"{heading}: {listed(names, most=30)}" for heading, names in groups.items() if names]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from pyspark.sql import DataFrame, Row
@@ -13,6 +12,7 @@ from sparkopt.errors import DataError
 from sparkopt.job.config import DataConfig
 from sparkopt.job.preparation.columns import Columns, Kind, can_read_as, kind_of
 from sparkopt.job.reading import match_column
+from sparkopt.job.reading.names import listed
 
 _NAMED_LIKE_AN_ID = re.compile(r"(^|[\W_])(id|uuid|guid)$", re.IGNORECASE)
 _MOST_CATEGORIES_OF_AN_ID = 1000
@@ -30,7 +30,8 @@ class Candidate:
 
 def find_label(columns: Columns, data: DataConfig) -> str:
     if data.label is None and not any(name.casefold() == "label" for name in columns):
-        raise ValueError(f"name the column to predict with --label; there are {listed(columns)}")
+        names = listed(list(columns), most=30)
+        raise ValueError(f"name the column to predict with --label; there are {names}")
     name = match_column(data.label or "label", list(columns))
     if not can_read_as("category", columns[name][1]):
         raise DataError(
@@ -112,12 +113,6 @@ def select(
         reasons = "".join(f"; {listed(names)}: {why}" for why, names in left_out.items())
         raise DataError(f"no column is left to learn from{reasons}: name some in data.features")
     return kept, left_out
-
-
-def listed(names: Iterable[str], most: int = 12) -> str:
-    names = list(names)
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + rest
 
 
 def _explain_unusable(types: dict[str, str]) -> str:
