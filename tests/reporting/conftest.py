@@ -1,4 +1,5 @@
 import os
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -29,12 +30,19 @@ def record(epoch, **figures):
     return {"epoch": epoch, "step": 5 * epoch, "rows": 40, "loss": 1.0, "seconds": 2.0, **figures}
 
 
-@pytest.fixture(scope="package")
+def store_in(folder):
+    """The kind of local store that this MLflow uses by default."""
+    if version("mlflow").startswith("2."):
+        return (folder / "mlruns").as_uri()
+    return f"sqlite:///{folder}/mlflow.db"
+
+
+@pytest.fixture(scope="module")
 def tracking(tmp_path_factory):
-    import mlflow
+    import mlflow  # only now that its telemetry is off
 
     folder = tmp_path_factory.mktemp("mlflow")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)  # artifacts go to ./mlruns
-        patch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder}/mlflow.db")
+        patch.setenv("MLFLOW_TRACKING_URI", store_in(folder))
         yield mlflow.MlflowClient()

@@ -11,7 +11,7 @@ from torch import nn
 from sparkopt import FitResult, Trainer
 from sparkopt.optim import KFAC
 from sparkopt.reporting import MLflowCallback
-from tests.reporting.conftest import record, run_info
+from tests.reporting.conftest import record, run_info, store_in
 
 
 def play(callback, info, **figures):
@@ -126,7 +126,7 @@ def test_a_resumed_run_has_its_earlier_epochs_in_the_current_experiment(tracking
 
 
 def test_another_store_is_used_without_becoming_the_current_one(tracking, tmp_path):
-    uri, current = f"sqlite:///{tmp_path}/other.db", mlflow.get_tracking_uri()
+    uri, current = store_in(tmp_path), mlflow.get_tracking_uri()
     callback = MLflowCallback(tracking_uri=uri, log_model=False)
     with mlflow.start_run() as opened:
         play(callback, run_info(lr=0.5))
