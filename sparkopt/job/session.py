@@ -75,9 +75,9 @@ def _start_session() -> SparkSession:
     if "PYSPARK_GATEWAY_PORT" not in os.environ:  # no spark-submit, so the JVM is ours to launch
         _check_java()
         os.environ.setdefault("SPARK_DRIVER_MEMORY", _DRIVER_MEMORY)
-        # Spark takes such a launch for a shell, and turns the bar on unless the JVM has this.
-        given_options = os.environ.get("SPARK_SUBMIT_OPTS", "")
-        os.environ["SPARK_SUBMIT_OPTS"] = f"-D{_CONSOLE_PROGRESS}=false {given_options}"
+        # Spark takes such a launch for a shell, and would add a greeting and a progress bar.
+        quiet = f"-Dlog4j2.level=OFF -D{_CONSOLE_PROGRESS}=false"
+        os.environ["SPARK_SUBMIT_OPTS"] = f"{quiet} {os.environ.get('SPARK_SUBMIT_OPTS', '')}"
     # Only the JVM knows what spark-submit's arguments and spark-defaults.conf have set.
     SparkContext._ensure_initialized()
     given = dict(SparkConf().getAll())

@@ -125,11 +125,11 @@ def test_resaved_forms_and_either_engine_give_one_model(table, tmp_path):
         tmp_path / "parts",
     ]
     expected = train(tmp_path / "clean", *table)["val_loss"]
-    for form in forms:
-        assert (
-            train(tmp_path / form.stem / "_run", *table, f"data.path={form}")["val_loss"]
-            == expected
-        )
+    weights = (tmp_path / "clean/model.safetensors").read_bytes()
+    for number, form in enumerate(forms):
+        run = tmp_path / f"run-{number}"
+        assert train(run, *table, f"data.path={form}")["val_loss"] == pytest.approx(expected)
+        assert (run / "model.safetensors").read_bytes() == weights, form.name
     on_rdd = train(tmp_path / "rdd", *table, "trainer.engine=rdd")
     assert on_rdd["config"]["optimizer"]["name"] == "bmuf"
     assert on_rdd["val_loss"] == pytest.approx(expected, rel=1e-3)
@@ -160,7 +160,8 @@ class Interrupt(Callback):
 
 
 @pytest.mark.slow
-def test_an_interrupted_job_resumes_in_its_own_folder(table, tmp_path, capsys):
+def test_an_interrupted_job_resumes_in_its_own_folder(table, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # or `tests` would count as the user's code, and travel by value
     run = tmp_path / "run"
     settings = [*table, f"trainer.checkpoint_dir={run}/saved", "trainer.checkpoint_interval=0.001"]
     interrupted = [*settings, f"trainer.callbacks={__name__}:Interrupt"]

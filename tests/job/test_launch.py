@@ -39,9 +39,8 @@ def test_a_misspelt_column_shows_no_java(tmp_path):
     arguments = ["train", "--data=rows.csv", "--label=specis"]
     done = run([sys.executable, "-m", "sparkopt", *arguments], tmp_path)
     assert done.returncode == 1
-    assert "Did you mean 'species'" in done.stderr.splitlines()[-1]
-    assert "org.apache" not in done.stderr
-    assert "Stage" not in done.stderr
+    (line,) = (line for line in done.stderr.splitlines() if "incubator modules" not in line)
+    assert "Did you mean 'species'" in line
 
 
 @pytest.mark.parametrize("java_home", ["", "no-such-folder"])
