@@ -1,6 +1,7 @@
 """One pass over all the rows, which sorts every cell of text by its shape.
 
 The cells are exploded into one column first, so the query is the same size for any width.
+Equal cells are then counted together, so the costly tests run once for each distinct value.
 """
 
 from __future__ import annotations
@@ -31,6 +32,9 @@ ABSENT, PLACEHOLDER, BOOLEAN, TEXT = "absent", "placeholder", "boolean", "text"
 # Variants of a shape. That of an uncommon number is its unit.
 COMMON, GARBLED, DECOMPOSED = "common", "garbled", "decomposed"
 
+_LONG = 100
+_COMBINING = r"\u0300-\u036f\u3099\u309a"
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -51,10 +55,11 @@ class Group:
 
     shape: str
     variant: str
-    timed: bool
     size: int
     first: str
     last: str
+    has_colon: bool
+    untidy: bool
 
 
 @dataclass
@@ -77,82 +82,106 @@ def kept(options: ReadOptions) -> tuple[str, ...]:
     return (DATA,) if options.totals == "skip" else (DATA, TOTAL)
 
 
-def missing_spellings(options: ReadOptions) -> list[str]:
-    return sorted(MISSING if options.missing is None else {"", *options.missing})
-
-
-def trimmed(cell: str) -> str:
+def tidied(cell: str) -> str:
+    """`cell` without padding, and with plain spaces and line breaks."""
     padding = sql.literal(" \t\r\n\0\xa0\u202f\u200b\u3000\ufeff")
-    return f"btrim({cell}, {padding})"
-
-
-def respaced(cell: str) -> str:
-    """`cell` with plain spaces for no-break ones."""
-    return sql.replace(cell, r"[\xa0\u202f]", " ")
+    return sql.replace(
+        sql.replace(f"btrim({cell}, {padding})", r"[\xa0\u202f]", " "), r"\r\n?", "\n"
+    )
 
 
 def take_census(rows: Rows, options: ReadOptions) -> Census:
     from pyspark.sql.functions import expr
 
-    cells = ", ".join(["''", *(f"c{index}" for index in rows.text)])
-    exploded = f"posexplode(if({sql.is_in('status', kept(options))}, array({cells}), array('')))"
-    numeric = sql.matches("rare", numbers.LIKELY)
-    groups = (
-        rows.frame.selectExpr("status", "raw", f"{exploded} as (place, cell)")
-        .selectExpr("place", "status", f"{trimmed('if(place = 0, raw, cell)')} as cell")
-        .selectExpr("place", "cell", f"if(place = 0, status, {_quick_shape(options)}) as quick")
-        .selectExpr("*", f"if(quick is null, {respaced('cell')}, null) as rare")
-        .selectExpr("*", f"if({numeric}, {numbers.bare('rare')}, null) as bare")
-        .selectExpr("place", "cell", "quick", "rare", f"coalesce(quick, {_rare_shape()}) as shape")
-        .selectExpr(
-            "place",
-            "shape",
-            f"{_variant()} as variant",
-            f"{sql.is_in('shape', sorted(dates.SHAPES))} and contains(cell, ':') as timed",
-            # Strings cannot be aggregated by hashing, so they are kept short for the sort.
-            "left(cell, 200) as cell",
+    likely_number = sql.matches("cell", numbers.LIKELY)
+    summary = (
+        _distinct_cells(rows, options)
+        .selectExpr("*", f"{tidied('text')} as cell")
+        .selectExpr("*", f"if({likely_number}, {numbers.bare('cell')}, null) as bare")
+        .selectExpr("*", f"coalesce(known, {_shape(options)}, '{TEXT}') as shape")
+        .groupBy("place", "shape", expr(_variant()))
+        .agg(
+            expr("sum(size)"),
+            expr("min(cell)"),
+            expr("max(cell)"),
+            expr("bool_or(contains(cell, ':'))"),
+            expr("bool_or(cell <> text)"),
         )
-        .groupBy("place", "shape", "variant", "timed")
+        .collect()
     )
     census = Census()
-    summary = groups.agg(expr("count(*)"), expr("min(cell)"), expr("max(cell)")).collect()
-    for place, shape, variant, timed, size, first, last in sorted(summary, key=str):
-        group = Group(shape, variant, bool(timed), size, first or "", last or "")
+    for place, *facts in sorted(summary, key=str):
+        group = Group(*facts)
         if place == 0:
-            census.rows[shape] = group
+            census.rows[group.shape] = group
         else:
             census.columns[rows.text[place - 1]].append(group)
     return census
 
 
-def _quick_shape(options: ReadOptions) -> str:
-    """The shape of a cell with a common spelling, or null."""
-    tests = {ABSENT: f"cell is null or {sql.is_in('cell', missing_spellings(options))}"}
+def _distinct_cells(rows: Rows, options: ReadOptions) -> DataFrame:
+    """Each distinct `text` of each `place`, with its count. Place 0 stands for the whole row.
+
+    Plain numbers and rows of data are `known` at once, and are reduced to one example.
+    """
+    from pyspark.sql.functions import expr
+
+    row = f"if(status = '{DATA}', '', raw)"
+    cells = ", ".join([row, *(f"c{index}" for index in rows.text)])
+    exploded = f"posexplode(if({sql.is_in('status', kept(options))}, array({cells}), array({row})))"
+    known = [("place = 0", "status"), (_is_missing(options), "null")]
     if pattern := dates.pattern_of(options.date_format):
-        tests[dates.PATTERN] = f"{dates.parse_pattern('cell', pattern)} is not null"
-    tests |= {shape: sql.matches("cell", p) for shape, p in numbers.COMMON.items()}
-    tests[dates.CERTAIN] = dates.is_iso("cell")
-    tests[BOOLEAN] = sql.is_in("lower(cell)", BOOLEANS)
-    if options.missing is None:
-        tests[PLACEHOLDER] = sql.is_in("cell", sorted(PLACEHOLDERS))
-    return sql.case([(test, f"'{shape}'") for shape, test in tests.items()], "null")
-
-
-def _rare_shape() -> str:
-    branches = [
-        (sql.matches("rare", dates.LIKELY), dates.shape("rare")),
-        ("bare is not null", numbers.shape("bare")),
+        known.append((f"{dates.parse_pattern('cell', pattern)} is not null", "null"))
+    known += [(sql.matches("cell", p), f"'{shape}'") for shape, p in numbers.COMMON.items()]
+    # Of a long text, only what would call for tidying or another encoding is worth a shuffle.
+    rest = sql.extract(f"substr(cell, {_LONG + 1})", rf"([\xa0\r\ufffd{_COMBINING}]|\s$)")
+    short = f"if(length(cell) > {_LONG}, concat(left(cell, {_LONG}), {rest}), coalesce(cell, ''))"
+    number = "place > 0 and known is not null"
+    spellings = [
+        (f"known = '{numbers.WHOLE}'", "string(try_cast(least as bigint))"),
+        (sql.is_in("known", sorted(numbers.AMBIGUOUS)), "string(try_cast(least as decimal(6, 3)))"),
     ]
-    return f"{sql.case(branches, 'null')}, '{TEXT}'"
+    example = sql.case(spellings, "string(least)")
+    example = f"if(contains(known, ','), replace({example}, '.', ','), {example})"
+    return (
+        rows.frame.selectExpr("status", f"{exploded} as (place, cell)")
+        .selectExpr("place", "cell", f"{sql.case(known, 'null')} as known")
+        .groupBy("place", "known", expr(f"if({number}, null, {short})").alias("text"))
+        .agg(
+            expr("count(*) as size"),
+            # The least of some strings would need a sort of all the cells.
+            expr(f"min(if({number}, try_cast(replace(cell, ',', '.') as double), null)) as least"),
+        )
+        .selectExpr("place", "known", "size", f"coalesce(text, {example}) as text")
+    )
+
+
+def _is_missing(options: ReadOptions) -> str:
+    return sql.is_in("cell", sorted(MISSING if options.missing is None else {"", *options.missing}))
+
+
+def _shape(options: ReadOptions) -> str:
+    branches = [(_is_missing(options), f"'{ABSENT}'")]
+    if pattern := dates.pattern_of(options.date_format):
+        branches.append(
+            (f"{dates.parse_pattern('cell', pattern)} is not null", f"'{dates.PATTERN}'")
+        )
+    branches += [
+        (sql.is_in("cell", sorted(PLACEHOLDERS)), f"'{PLACEHOLDER}'"),
+        (sql.is_in("lower(cell)", BOOLEANS), f"'{BOOLEAN}'"),
+        (dates.is_iso("cell"), f"'{dates.CERTAIN}'"),
+        (sql.matches("cell", dates.LIKELY), dates.shape("cell")),
+    ]
+    return sql.case(branches, numbers.shape("bare"))
 
 
 def _variant() -> str:
-    combining, replacement = sql.literal(r"[\u0300-\u036f\u3099\u309a]"), sql.literal("\ufffd")
+    replacement = sql.literal("\ufffd")
     branches = [
-        (sql.is_in("shape", (ABSENT, PLACEHOLDER)), "coalesce(cell, '')"),
-        ("quick is not null", f"'{COMMON}'"),
-        (sql.is_in("shape", sorted(numbers.SHAPES)), numbers.unit("rare")),
-        (f"contains(rare, {replacement})", f"'{GARBLED}'"),
-        (f"rare rlike {combining}", f"'{DECOMPOSED}'"),
+        (sql.is_in("shape", (ABSENT, PLACEHOLDER)), "cell"),
+        (f"known is not null or {dates.is_iso('cell')}", f"'{COMMON}'"),
+        (sql.is_in("shape", sorted(numbers.SHAPES)), numbers.unit("cell")),
+        (f"contains(cell, {replacement})", f"'{GARBLED}'"),
+        (f"cell rlike {sql.literal(f'[{_COMBINING}]')}", f"'{DECOMPOSED}'"),
     ]
     return sql.case(branches, "''")

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from sparkopt.errors import DataError
-from sparkopt.job.reading import census, dates, numbers, sql
-from sparkopt.job.reading.census import ABSENT, BOOLEAN, COMMON, PLACEHOLDER, Group
+from sparkopt.job.reading import dates, numbers, sql
+from sparkopt.job.reading.census import ABSENT, BOOLEAN, COMMON, PLACEHOLDER, Group, tidied
 from sparkopt.job.reading.names import counted, listed, shown
 from sparkopt.job.reading.options import (
     DAY_FIRST,
@@ -41,7 +41,7 @@ class Conversion:
 class TextColumn:
     name: str
     cell: str
-    """The SQL for its trimmed text, null where missing."""
+    """The name of its column in the frame of `Rows`."""
     groups: Sequence[Group]
     requested: str | None = None
 
@@ -51,6 +51,12 @@ class TextColumn:
     @property
     def present(self) -> list[Group]:
         return [group for group in self.groups if group.shape not in (ABSENT, PLACEHOLDER)]
+
+    def cleaned(self) -> str:
+        """SQL for its text, null where missing. Steps that no cell needs are left out."""
+        text = tidied(self.cell) if any(group.untidy for group in self.groups) else self.cell
+        missing = sorted({"", *(group.variant for group in self.having({ABSENT}))})
+        return f"if({sql.is_in(text, missing)}, null, {text})"
 
     def refuse(self, problem: str, cure: str) -> DataError:
         as_text = type_setting(self.name, "string")
@@ -104,7 +110,7 @@ def _family(column: TextColumn, options: ReadOptions) -> str:
     strays = [group for group in present if group not in fitting]
     if not column.requested:
         shapes = {group.shape for group in fitting}
-        codes = numbers.CODE in shapes and shapes <= {numbers.CODE, numbers.WHOLE}
+        codes = shapes & numbers.CODES and shapes <= {*numbers.CODES, numbers.WHOLE}
         if codes or not fitting or not _are_strays(strays, _size(fitting), family):
             return "string"
     if strays:
@@ -136,19 +142,17 @@ def _text(column: TextColumn) -> Conversion:
     notes = []
     numeric = column.having(numbers.SHAPES)
     if not column.requested and 2 * _size(numeric) > _size(column.present):
-        others = [g for g in column.present if g not in numeric or g.shape == numbers.CODE]
+        others = [g for g in column.present if g not in numeric or g.shape in numbers.CODES]
         notes.append(f"kept as text because of values such as {shown(others[0].first)}")
-    text = sql.replace(census.respaced(column.cell), r"\r\n?", "\n")
-    return Conversion("string", text, notes)
+    return Conversion("string", column.cell, notes)
 
 
 def _numbers(column: TextColumn, options: ReadOptions, file_marks: set[str]) -> Conversion:
     groups = column.present
     decimal = _decimal_mark(column, options, file_marks)
     whole = all(numbers.is_whole(group.shape, decimal) for group in groups)
-    huge = any(len(v) > 18 for g in column.having({numbers.CODE}) for v in (g.first, g.last))
     requested = plain_type(column.requested or "")
-    type_name = "bigint" if whole and not huge and requested != "double" else "double"
+    type_name = "bigint" if whole and requested != "double" else "double"
 
     notes = []
     if requested == "bigint" and type_name == "double":
@@ -164,8 +168,8 @@ def _numbers(column: TextColumn, options: ReadOptions, file_marks: set[str]) -> 
     if units:
         notes.append(f"read without its unit {units[0]!r}")
     common = all(group.variant == COMMON for group in groups)
-    cell = column.cell if common else census.respaced(column.cell)
-    return Conversion(type_name, numbers.parse(cell, type_name, decimal, common), notes)
+    value = numbers.parse(column.cell, type_name, decimal, {g.shape for g in groups}, common)
+    return Conversion(type_name, value, notes)
 
 
 def _decimal_mark(column: TextColumn, options: ReadOptions, file_marks: set[str]) -> str:
@@ -204,9 +208,10 @@ def _dates(column: TextColumn, options: ReadOptions, file_orders: set[str]) -> C
     if all(group.variant == COMMON for group in groups):
         parsers.append(dates.parse_iso(column.cell))
     else:
-        parsers.append(dates.parse(census.respaced(column.cell), order or DAY_FIRST))
+        parsers.append(dates.parse(column.cell, order or DAY_FIRST))
     timed = (
-        any(group.timed for group in groups) or plain_type(column.requested or "") == "timestamp"
+        any(group.has_colon for group in groups)
+        or plain_type(column.requested or "") == "timestamp"
     )
     timed |= len(parsers) > 1 and bool(re.search("[Hhk]", pattern or ""))
     type_name = "timestamp" if timed else "date"

@@ -174,7 +174,8 @@ def _read(
         cells = [f"""btrim(get(parts, {i}), '"')""" for i in range(width)]
         raw, ragged = "_f0", f"size(parts) {'>' if fill else '<>'} {width}"
     else:
-        cells = fields[:width]
+        # Not plain aliases: each would double the constraints that Spark derives from `raw`.
+        cells = [f"coalesce({field}, '')" for field in fields[:width]]
         # Spark leaves a byte-order mark in the first field, and then misses its quotes.
         cells[0] = sql.replace(cells[0], r'^\ufeff"(.*)"$', "$1")
         # Naming every field also stops Spark from pruning some, which would hide ragged rows.

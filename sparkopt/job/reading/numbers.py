@@ -1,6 +1,7 @@
 """Numbers as people write them. The patterns mean the same to Python and to Java."""
 
 import re
+from collections.abc import Collection
 
 from sparkopt.job.reading import sql
 
@@ -16,10 +17,11 @@ def _fraction(decimal: str, group: str) -> str:
 
 
 # A number has the first shape that it matches. A shape ends with the decimal mark that it proves.
-WHOLE, CODE = "whole", "code"
+WHOLE, PADDED, HUGE = "whole", "zero-padded", "huge"
 _SHAPES = {
     WHOLE: _digits(""),
-    CODE: r"\d+",  # a leading zero, or too long for a bigint
+    PADDED: r"0\d{1,17}",
+    HUGE: r"\d+",
     "either 1.234": r"[1-9]\d{0,2}\.\d{3}",
     "either 1,234": r"[1-9]\d{0,2},\d{3}",
     "whole.": rf"{_digits(',')}(?:\.0+)?",
@@ -29,12 +31,18 @@ _SHAPES = {
     "fraction,": _fraction(",", "."),
 }
 SHAPES = frozenset(_SHAPES)
+CODES = frozenset({PADDED, HUGE})  # postcodes and identifiers, which a number would not keep
 AMBIGUOUS = frozenset({"either 1.234", "either 1,234"})
 
 # Nearly every number has one of these spellings, and needs neither `bare` nor `_SHAPES`.
 COMMON = {
     WHOLE: r"-?(?:0|[1-9]\d{0,17})",
-    "fraction.": r"-?(?![1-9]\d{0,2}\.\d{3}$)\d+\.\d*[1-9]\d*(?:[eE][+-]?\d+)?",
+    "either 1.234": r"-?[1-9]\d{0,2}\.\d{3}",
+    "whole.": r"-?(?:0|[1-9]\d{0,17})\.0+",
+    "fraction.": r"-?\d+\.\d+(?:[eE][+-]?\d+)?",
+    "either 1,234": r"-?[1-9]\d{0,2},\d{3}",
+    "whole,": r"-?(?:0|[1-9]\d{0,17}),0+",
+    "fraction,": r"-?\d+,\d+",
 }
 _UNIT = (
     r"[$€£¥₹]|(?:%|°[CF]?|[kcm]m|[km]g|ml|lbs?|kWh?|km/h|mph|USD|EUR|GBP|CHF)$"
@@ -49,7 +57,9 @@ def is_number(text: str) -> bool:
 
 
 def is_whole(shape: str, decimal: str) -> bool:
-    return shape.startswith(WHOLE) or shape == CODE or (shape in AMBIGUOUS and decimal not in shape)
+    """Whether a number of this shape fits a bigint."""
+    grouped = shape in AMBIGUOUS and decimal not in shape
+    return shape.startswith(WHOLE) or shape == PADDED or grouped
 
 
 def unit(cell: str) -> str:
@@ -68,12 +78,13 @@ def shape(bare_cell: str) -> str:
     return sql.case(branches, "null")
 
 
-def parse(cell: str, type_name: str, decimal: str, common: bool) -> str:
-    """The value of `cell`. `common` promises that it has one of the `COMMON` spellings."""
-    if common:
-        return f"try_cast({cell} as {type_name})"
+def parse(cell: str, type_name: str, decimal: str, shapes: Collection[str], common: bool) -> str:
+    """The value of `cell`, which has one of `shapes`, in its `COMMON` spelling if `common`."""
     group = "," if decimal == "." else "."
-    text = sql.translate(bare(cell), f"{decimal}{group} '’", ".")
-    if type_name == "bigint":
-        text = sql.replace(text, r"\.0*$")
-    return f"try_cast({text} as {type_name})"
+    if not common:
+        cell = sql.translate(bare(cell), f"{decimal}{group} '’", ".")
+    elif decimal == "," or "either 1,234" in shapes:
+        cell = f"replace(replace({cell}, '{group}'), '{decimal}', '.')"
+    if type_name == "bigint" and any(shape != WHOLE for shape in shapes):
+        cell = f"substring_index({cell}, '.', 1)"
+    return f"try_cast({cell} as {type_name})"

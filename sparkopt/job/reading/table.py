@@ -21,8 +21,6 @@ from sparkopt.job.reading.census import (
     Census,
     Rows,
     kept,
-    missing_spellings,
-    trimmed,
 )
 from sparkopt.job.reading.columns import Conversion, TextColumn, choose_conversions
 from sparkopt.job.reading.delimited import read_delimited
@@ -152,17 +150,12 @@ def _type_rows(rows: Rows, census: Census, options: ReadOptions, notes: list[str
 
     frame = rows.frame.where(sql.is_in("status", kept(options)))
     frame = frame.selectExpr(
-        *(f"{_cleaned(columns[p], options)} as c{p}" if p in columns else f"c{p}" for p in names)
+        *(f"{columns[p].cleaned()} as c{p}" if p in columns else f"c{p}" for p in names)
     ).selectExpr(*(f"{conversions[p].sql} as c{p}" if p in columns else f"c{p}" for p in names))
     frame = _compose_accents(frame, list(columns.values())).toDF(*names.values())
     types = {name: kind for name, kind in frame.dtypes if plain_type(kind)}
     types |= {names[place]: conversion.type for place, conversion in conversions.items()}
     return Table(frame, notes, types)
-
-
-def _cleaned(column: TextColumn, options: ReadOptions) -> str:
-    text = trimmed(column.cell)
-    return f"if({sql.is_in(text, missing_spellings(options))}, null, {text})"
 
 
 def _compose_accents(frame: DataFrame, columns: Sequence[TextColumn]) -> DataFrame:

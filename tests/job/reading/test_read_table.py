@@ -293,3 +293,9 @@ def test_public_files(spark, shared_data):
     assert read_table(spark, adult, ReadOptions(header=False)).frame.count() == 32_561
     with pytest.raises(DataError, match="column 'x' has the Parquet type FLOAT16"):
         read_table(spark, str(shared_data / "parquet" / "float16_nonzeros_and_nans.parquet"))
+
+
+@pytest.mark.timeout(60)
+def test_planning_a_wide_file_is_not_exponential(read):
+    table = read(from_columns(**{f"p{i}": [i, i + 1] for i in range(100)}))
+    assert table.frame.where("p0 = 1").collect() == [tuple(range(1, 101))]
