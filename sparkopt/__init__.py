@@ -10,6 +10,7 @@ from sparkopt.errors import (
     NonFiniteError,
     SparkOptError,
     WorkerError,
+    WorkerLostError,
     WorkerTimeoutError,
 )
 
@@ -32,6 +33,7 @@ __all__ = [
     "SparkOptError",
     "Trainer",
     "WorkerError",
+    "WorkerLostError",
     "WorkerTimeoutError",
     "predict",
 ]

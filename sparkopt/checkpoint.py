@@ -143,7 +143,15 @@ def _read(folder: Folder) -> Checkpoint:
     workers = run.pop("local_states")
     for worker in range(workers):
         verified(f"worker-{worker}")
-    state = State(
-        part("model"), update["update"], update["velocity"], workers, lambda w: part(f"worker-{w}")
-    )
+
+    def local(worker: int) -> Any:
+        try:
+            return part(f"worker-{worker}") if workers else {}
+        except (_Damaged, OSError) as error:
+            raise CheckpointError(
+                f"The checkpoint {folder} changed while in use ({error}); give each run its own "
+                "checkpoint_dir."
+            ) from None
+
+    state = State(part("model"), update["update"], update["velocity"], workers, local)
     return Checkpoint(run, state)

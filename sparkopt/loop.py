@@ -234,8 +234,7 @@ class Loop:
     def _fall_back(self) -> None:
         """Leave the user's objects at the last snapshot, consistent with each other."""
         self.position, state = self._snapshots.go_back()
-        if state.workers or "own_options" in state.update:  # else they are its source
-            self._participants.adopt(state)
+        self._participants.adopt(state)
 
     def _conclude(self) -> FitResult:
         position, participants, setting = self.position, self._participants, self._setting

@@ -114,7 +114,7 @@ class Participants:
 
     def adopt(self, state: State) -> None:
         """Write an engine's state into the objects. They take worker 0's own state."""
-        first = state.local(0) if state.workers else {}
+        first = state.local(0)
         update = first if self.bmuf is not None else state.update
         self.load_tensors(state.tensors)
         for name in self.layout.shapes:

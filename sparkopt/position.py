@@ -11,6 +11,7 @@ class Position:
     steps: int = 0  # over all fits of a trainer
     earlier_epochs: int = 0  # of earlier fits; the shuffling and the schedules go on from them
     history: list[dict[str, Any]] = field(default_factory=list)
+    data: tuple[int, int] | None = None  # the training rows' count and checksum
     # The epoch under way.
     epoch_steps: int = 0
     loss: float = 0.0
@@ -33,7 +34,10 @@ class Position:
         return replace(self, history=[dict(record) for record in self.history])
 
     def for_next_epoch(self) -> "Position":
-        return Position(self.steps, self.earlier_epochs, self.history, chosen=self.chosen)
+        return Position(
+            self.steps, self.earlier_epochs, self.history, self.data, chosen=self.chosen
+        )
 
     def for_next_fit(self) -> "Position":
-        return Position(self.steps, self.epochs)
+        """An epoch that an error cut short is kept, to be finished first."""
+        return replace(self, earlier_epochs=self.epochs, history=[], chosen=None)

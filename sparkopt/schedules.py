@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from sparkopt import tensor_tree
 from sparkopt.optim import KFAC, KFACScheduler
+from sparkopt.position import Position
 from sparkopt.worker.blueprint import group_options, set_group_options
 
 logger = logging.getLogger("sparkopt")
@@ -36,7 +37,7 @@ class Schedules:
     def needs_validation(self) -> bool:
         return any(isinstance(item, ReduceLROnPlateau) for item in self._all)
 
-    def prepare(self, steps_per_epoch: int, epochs: int, steps_done: int, epochs_done: int) -> None:
+    def prepare(self, steps_per_epoch: int, epochs: int, position: Position) -> None:
         """Call the factories for a run of `epochs` in all, and bring their schedulers up to date.
 
         A run that is extended thus follows the schedule of its new length from here on.
@@ -46,9 +47,10 @@ class Schedules:
         elif self._horizon == (steps_per_epoch, epochs) or self.needs_validation or not self._made:
             return
         self._make(steps_per_epoch, epochs)
+        steps_done = position.epochs * steps_per_epoch + position.epoch_steps
         for scheduler in self._made:
             if not isinstance(scheduler, ReduceLROnPlateau):
-                for _ in range(steps_done if self._by_step(scheduler) else epochs_done):
+                for _ in range(steps_done if self._by_step(scheduler) else position.epochs):
                     scheduler.step()
 
     def after_step(self) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 from typing import Any
 
 from sparkopt.checkpoint import Checkpoint, Checkpoints
@@ -47,13 +48,15 @@ class Snapshots:
     def begin(self, position: Position, setting: Setting, epochs: int) -> Position:
         """Resume from the newest checkpoint if there is one, and remember the start."""
         participants, found = self._participants, self._found
-        self._data = list(setting.training.fingerprint)
-        if found is not None and found.run["data"] != self._data:
+        data = (setting.training.fingerprint.rows, setting.training.fingerprint.checksum)
+        if found is not None and (saved := found.run["position"]["data"]) != data:
             raise DataError(
-                f"The training data ({self._data[0]} rows) is not what {self._store.folder} was "
-                f"trained on ({found.run['data'][0]} rows, by count and checksum); {SAVE_FIRST}, "
-                "or use another checkpoint_dir."
+                f"The training data ({data[0]} rows) is not what {self._store.folder} was trained "
+                f"on ({saved[0]} rows, by count and checksum); {SAVE_FIRST}, or use another "
+                "checkpoint_dir."
             )
+        if position.data != data:
+            position = replace(position.for_next_epoch(), data=data)
         if participants.averager is not None:
             participants.averager.revert()  # an earlier fit left the average in the model
         if participants.bmuf is not None:
@@ -62,9 +65,7 @@ class Snapshots:
             position = self._load(found.run)
             logger.warning("Resuming from step %d of %s.", position.steps, self._store.folder)
         total = position.earlier_epochs + max(epochs, len(position.history))
-        self._schedules.prepare(
-            setting.training.order.steps, total, position.steps, position.epochs
-        )
+        self._schedules.prepare(setting.training.order.steps, total, position)
         self._start = Checkpoint(
             self._run(position), found.state if found else participants.state()
         )
@@ -82,8 +83,7 @@ class Snapshots:
         return time.monotonic() >= self._due_at
 
     def take(self, position: Position, state: State, began_at: float) -> None:
-        tensors = state.tensors | self._participants.frozen()
-        whole = State(tensors, state.update, state.velocity, state.workers, state.local)
+        whole = replace(state, tensors=state.tensors | self._participants.frozen())
         self._store.write(position.steps, Checkpoint(self._run(position), whole))
         self.saved_steps = position.steps
         self._wait(cost=time.monotonic() - began_at)
@@ -106,7 +106,6 @@ class Snapshots:
     def _run(self, position: Position) -> dict[str, Any]:
         return {
             "identity": self._identity,
-            "data": self._data,
             "position": vars(position.copy()),
             "schedules": self._schedules.state_dict(),
             "counters": self._participants.counters(),

@@ -36,6 +36,9 @@ class Jobs:
     def __init__(self, context: SparkContext) -> None:
         self.context = context
         self.tag = f"sparkopt-{uuid.uuid4().hex}"
+        # CrossValidator's threads share one set of properties, and would get each other's tags.
+        scala_context: Any = context._jsc.sc()
+        scala_context.setLocalProperties(scala_context.getLocalProperties().clone())
 
     @contextmanager
     def named(
@@ -79,7 +82,7 @@ class Jobs:
         self.context.cancelJobsWithTag(self.tag)
         deadline = time.monotonic() + 10
         while self.running_tasks() and time.monotonic() < deadline:
-            time.sleep(0.1)
+            time.sleep(0.02)
 
     def running_tasks(self) -> int:
         """The live tasks of our latest job."""
@@ -115,7 +118,7 @@ def diagnose(error: Exception, reads_input: bool = False) -> SparkOptError:
     lines = [line.strip(": ") for line in text.splitlines() if not re.match(r"\s|$", line)]
     lines = [line for line in lines if not line.startswith("An error occurred while calling")]
     raised = [line for line in lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
-    in_python = [line for line in raised if not line.startswith(("org.", "java."))]
+    in_python = [line for line in raised if not line.startswith(("org.", "java.", "io.", "scala."))]
     cause = (in_python or raised or lines or [type(error).__name__])[0][:400]
     details = "\n".join(line for line in text.splitlines() if not line.startswith("\t"))
     if "spark.driver.maxResultSize" in text:

@@ -44,5 +44,6 @@ def _source(role: str, keyword: str | None, columns: Columns) -> Source:
         return Source(role, keyword, (columns,), joined=False)
     names = tuple(columns) if isinstance(columns, Sequence) else ()
     if not names or not all(isinstance(name, str) for name in names):
-        raise ValueError(f"the {role} must be a column name or a list of them, not {columns!r}")
+        argument = "features" if role == "input" else role
+        raise ValueError(f"{argument} must be a column name or a list of them, not {columns!r}")
     return Source(role, keyword, names, joined=True)

@@ -191,10 +191,10 @@ class BarrierEngine(Engine):
 
     def _cause(self, first: Event) -> Exception:
         """One worker's fault shows up as broken connections in all the others."""
+        if first.kind == "ended" and first.content is not None:
+            return first.content
         event, deadline = first, time.monotonic() + _CAUSE_SECONDS
-        while event.kind != "fault" and not (
-            event.kind == "ended" and first is event and event.content
-        ):
+        while event.kind != "fault":
             try:
                 event = self._hub.events.get(timeout=max(deadline - time.monotonic(), 0))
             except queue.Empty:

@@ -4,6 +4,7 @@ The group is a bare backend, not torch's default one: Spark reuses the process f
 """
 
 import socket
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -76,6 +77,8 @@ class Mesh:
 
     def close(self) -> None:
         """Close the sockets, which also wakes the workers that wait for this one."""
+        # In torch 2.3 the destructor holds the GIL, which gloo's threads need to finish their work.
+        time.sleep(0.02)
         del self._group
 
     @_exchange()

@@ -21,6 +21,7 @@ from pyspark import RDD, Broadcast
 from torch import Tensor
 
 from sparkopt.cluster import frames
+from sparkopt.data.dataset import Dataset
 from sparkopt.data.order import Slot
 from sparkopt.engines import rdd_tasks as tasks
 from sparkopt.engines.engine import Engine, Setting
@@ -69,16 +70,9 @@ class RddEngine(Engine):
         )
         self._lasting.callback(self._free_devices)
 
-        self._store = self._deliver(
-            setting.training.pieces(plan.workers),
-            partial(tasks.address_pieces, True, plan.workers),
-            self._lasting,
-            setting.training.order.chunks * plan.workers,
-        )
+        self._store = self._deal(setting.training, by_chunk=True)
         if setting.validation is not None:
-            pieces = setting.validation.pieces(plan.workers)
-            address = partial(tasks.address_pieces, False, plan.workers)
-            self._validation = self._deliver(pieces, address, self._lasting)
+            self._validation = self._deal(setting.validation, by_chunk=False)
 
         local = state.locals_for(plan)
         with self._verb("place the state"):
@@ -94,6 +88,16 @@ class RddEngine(Engine):
             )
             if plan.keeps_residuals:
                 self._seed("local", local)
+
+    def _deal(self, dataset: Dataset, by_chunk: bool) -> RDD:
+        """Shuffle the rows now, since that may take far longer than a step is allowed to."""
+        workers = self.plan.workers
+        address = partial(tasks.address_pieces, by_chunk, workers)
+        partitions = workers * (dataset.order.chunks if by_chunk else 1)
+        dealt = self._deliver(dataset.pieces(workers), address, self._lasting, partitions)
+        with self.setting.jobs.named(f"deal the {dataset.name} data"):
+            frames.materialise(frames.select(dealt, [0]))
+        return dealt
 
     def train(self, steps: Sequence[Step], slots: Sequence[Slot]) -> Tally:
         tally = Tally()

@@ -54,26 +54,29 @@ def serve(assignment: Assignment, rank: int, pieces: Iterable[bytes]) -> Iterato
         link = stack.enter_context(closing(Link(assignment.ticket, rank)))
         try:
             spool = stack.enter_context(closing(Spool()))
-            for piece in pieces:
-                spool.add(*frames.unlabelled(piece))
-                link.beat()
-            resident = Resident(assignment, rank, link, spool, stack)
-            while command := link.receive():
-                verb, arguments = command
-                link.send("reply", getattr(resident, verb)(*arguments))
+            _take_in(pieces, spool, link)
+            Resident(assignment, rank, link, spool, stack).obey()
         except Exception as error:
             report = (
                 ("cut off", str(error)) if isinstance(error, CutOff) else ("fault", explain(error))
             )
             with suppress(OSError):
                 link.send(*report)
-    resident = None  # type: ignore[assignment]
     torch.cuda.empty_cache()
     yield from ()
 
 
+def _take_in(pieces: Iterable[bytes], spool: Spool, link: Link) -> None:
+    try:
+        for piece in pieces:
+            spool.add(*frames.unlabelled(piece))
+            link.beat()
+    except (EOFError, ConnectionError) as error:  # the JVM lost a shuffle file, and hung up
+        raise CutOff(repr(error)) from None
+
+
 class Resident:
-    """Each public method is a command of the driver, given to all workers unless it says not."""
+    """The methods after `obey` are the driver's commands, given to all workers unless they say."""
 
     def __init__(
         self, assignment: Assignment, rank: int, link: Link, spool: Spool, stack: ExitStack
@@ -86,6 +89,11 @@ class Resident:
         self._replica = Replica(pickle.loads(assignment.program.value), self._plan, self._device)
         self._feed = Feed(assignment.order, rank, self._plan.workers, self._load_chunk)
         self._store_socket: socket.socket | None = None
+
+    def obey(self) -> None:
+        while command := self._link.receive():
+            verb, arguments = command
+            self._link.send("reply", getattr(self, verb)(*arguments))
 
     def introduce(self) -> dict[str, Any]:
         """This worker's address and GPU; from rank 0 also the port of the rendezvous."""
