@@ -94,7 +94,7 @@ CASES: dict[str, Case] = {
 
 
 def measure(case: Case, device: torch.device) -> tuple[Tensor, int, float]:
-    """The weights after three runs, the synchronisations in the second, a step's ms in the third."""
+    """The weights after three runs, the second's synchronisations, and the third's ms a step."""
     model, cuda = Workload().model().double(), device.type == "cuda"
     run = case(model, device)
     run()
@@ -125,9 +125,7 @@ def main() -> None:
         weights, waits, ms = measure(case, device)
         error = (weights - expected).abs().max().item()
         agreed &= error < TOLERANCE
-        print(
-            f"{name:12} error {error:.1e}  {waits} syncs in {STEPS} steps  {ms:.2f} ms (CPU {cpu_ms:.2f})"
-        )
+        print(f"{name:12} error {error:.1e}  {waits / STEPS} syncs, {ms:.2f} ms (CPU {cpu_ms:.2f})")
     sys.exit(0 if agreed else f"Some weights differ from the CPU's by more than {TOLERANCE}.")
 
 

@@ -47,6 +47,14 @@ class Reading:
     has_transform: bool
 
 
+def by_worker(
+    dataset: str, _: int, pieces: Iterable[tuple[int, int, bytes]]
+) -> Iterator[tuple[int, bytes]]:
+    """Address `Dataset.pieces` to their workers, labelled with their key in a `Spool`."""
+    for worker, chunk, blob in pieces:
+        yield worker, frames.labelled((dataset, chunk), blob)
+
+
 class Dataset:
     """The valid rows of a DataFrame, held in Spark's shuffle files until `owner` closes."""
 

@@ -1,12 +1,12 @@
 """A worker's side of the order: from the pieces it was dealt to its share of each batch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from sparkopt.data.order import Order, Slot
-from sparkopt.data.spool import concatenate
+from sparkopt.data.spool import Spool, concatenate, rebatch, to_blob
 
 
 def assemble(pieces: Iterable[pa.RecordBatch]) -> pa.RecordBatch | None:
@@ -16,6 +16,22 @@ def assemble(pieces: Iterable[pa.RecordBatch]) -> pa.RecordBatch | None:
         return None
     rows = concatenate(arrived)
     return rows.take(np.argsort(rows.column("key").to_numpy()))
+
+
+def spooled_chunk(spool: Spool, dataset: str, chunk: int) -> pa.RecordBatch | None:
+    """A chunk whose pieces were spooled under (dataset, chunk). It is sorted only once."""
+    if (dataset, chunk, "sorted") in spool:
+        return next(spool.read((dataset, chunk, "sorted")))
+    rows = assemble(spool.read((dataset, chunk)))
+    if rows is not None:
+        spool.add((dataset, chunk, "sorted"), to_blob(rows))
+    return rows
+
+
+def validation_batches(spool: Spool, chunks: int, rows: int) -> Iterator[pa.RecordBatch]:
+    """In the stored order, so that the same model always gets the very same validation loss."""
+    stored = (spooled_chunk(spool, "validation", chunk) for chunk in range(chunks))
+    return rebatch((chunk for chunk in stored if chunk is not None), rows)
 
 
 class Feed:

@@ -15,10 +15,11 @@ from torch import Tensor
 from sparkopt.cluster import frames, resources
 from sparkopt.cluster.jobs import timed_out
 from sparkopt.cluster.tasks import run_task
+from sparkopt.data.dataset import by_worker
 from sparkopt.data.order import Slot
 from sparkopt.engines.channel import Event, Hub
 from sparkopt.engines.engine import Engine, Setting
-from sparkopt.engines.resident import Assignment, label_pieces, serve
+from sparkopt.engines.resident import Assignment, serve
 from sparkopt.errors import ClusterError, WorkerLostError
 from sparkopt.optim import wire
 from sparkopt.worker.block import Block, add_terms
@@ -97,8 +98,8 @@ class BarrierEngine(Engine):
         return self._ask(self._ranks, "train_block", block, slots)[0]
 
     def evaluate(self, averaged: bool) -> dict[str, np.ndarray]:
-        rows = self.setting.validation_rows(self.plan.workers)
-        return reduce(add_terms, self._ask(self._ranks, "evaluate", averaged, rows))
+        chunks, rows = self.setting.validation_cut(self.plan.workers)
+        return reduce(add_terms, self._ask(self._ranks, "evaluate", averaged, chunks, rows))
 
     def tensors(self, averaged: bool) -> dict[str, Tensor]:
         return self._ask(self._ranks, "tensors", averaged)[0]
@@ -125,7 +126,7 @@ class BarrierEngine(Engine):
         setting, conf = self.setting, self._context.getConf()
         deliveries = []
         for dataset in filter(None, (setting.training, setting.validation)):
-            label = partial(label_pieces, dataset is setting.validation)
+            label = partial(by_worker, dataset.name)
             delivery = frames.deliver(dataset.pieces(self.plan.workers), label, self.plan.workers)
             deliveries.append(frames.own_shuffle(delivery, self._resources))
         host = str(conf.get("spark.driver.host")).strip("[]")

@@ -27,9 +27,10 @@ class Setting:
     validation: Dataset | None
     timeout: float
 
-    def validation_rows(self, workers: int) -> int:
-        """A worker evaluates as many rows at a time as it trains on."""
-        return -(-self.training.order.batch_size // workers)
+    def validation_cut(self, workers: int) -> tuple[int, int]:
+        """The validation chunks, and the rows of a batch: as many as a worker trains on."""
+        assert self.validation is not None
+        return self.validation.order.chunks, -(-self.training.order.batch_size // workers)
 
 
 class Engine(ABC):

@@ -21,7 +21,7 @@ from pyspark import RDD, Broadcast
 from torch import Tensor
 
 from sparkopt.cluster import frames
-from sparkopt.data.dataset import Dataset
+from sparkopt.data.dataset import Dataset, by_worker
 from sparkopt.data.order import Slot
 from sparkopt.engines import rdd_tasks as tasks
 from sparkopt.engines.engine import Engine, Setting
@@ -92,7 +92,7 @@ class RddEngine(Engine):
     def _deal(self, dataset: Dataset, by_chunk: bool) -> RDD:
         """Shuffle the rows now, since that may take far longer than a step is allowed to."""
         workers = self.plan.workers
-        address = partial(tasks.address_pieces, by_chunk, workers)
+        address = partial(tasks.by_chunk, workers) if by_chunk else partial(by_worker, dataset.name)
         partitions = workers * (dataset.order.chunks if by_chunk else 1)
         dealt = self._deliver(dataset.pieces(workers), address, self._lasting, partitions)
         with self.setting.jobs.named(f"deal the {dataset.name} data"):
@@ -173,11 +173,12 @@ class RddEngine(Engine):
         return tally
 
     def evaluate(self, averaged: bool) -> dict[str, np.ndarray]:
-        assert self.setting.validation is not None
         weights = self._flat_weights(averaged)
-        rows = self.setting.validation_rows(self.plan.workers)
+        chunks, rows = self.setting.validation_cut(self.plan.workers)
         with self._verb("validate"):
-            task = partial(tasks.evaluate, self._run, self._publish(self._step, weights), rows)
+            task = partial(
+                tasks.evaluate, self._run, self._publish(self._step, weights), chunks, rows
+            )
             results = frames.apply(self._validation, task).collect()
         return reduce(add_terms, map(pickle.loads, results))
 

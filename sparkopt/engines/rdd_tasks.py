@@ -7,6 +7,7 @@ import operator
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
@@ -17,9 +18,9 @@ import torch
 from pyspark import Broadcast, TaskContext
 
 from sparkopt.cluster import frames
-from sparkopt.data.feed import Feed, assemble
+from sparkopt.data.feed import Feed, assemble, validation_batches
 from sparkopt.data.order import Order, Slot
-from sparkopt.data.spool import from_blob, rebatch, to_blob
+from sparkopt.data.spool import Spool, from_blob, to_blob
 from sparkopt.optim import wire
 from sparkopt.optim.layerwise import Statistics
 from sparkopt.worker.block import Block, mean_state, run_block
@@ -102,11 +103,11 @@ class Inbox:
         return from_blob(blob) if len(blob) else None
 
 
-def address_pieces(
-    by_chunk: bool, workers: int, _: int, pieces: Iterable[tuple[int, int, bytes]]
+def by_chunk(
+    workers: int, _: int, pieces: Iterable[tuple[int, int, bytes]]
 ) -> Iterator[tuple[int, bytes]]:
     for worker, chunk, blob in pieces:
-        yield chunk * workers + worker if by_chunk else worker, blob
+        yield chunk * workers + worker, blob
 
 
 def assemble_chunk(number: int, _: int, blobs: Frames) -> Iterator[bytes]:
@@ -296,6 +297,11 @@ def averaged_term(
     yield {"weights": shard.averaged_weights().to(plan.layout.exchange_dtype) / plan.workers}
 
 
-def evaluate(run: Run, model: Broadcast, rows: int, worker: int, blobs: Frames) -> Iterator[bytes]:
+def evaluate(
+    run: Run, model: Broadcast, chunks: int, rows: int, worker: int, pieces: Frames
+) -> Iterator[bytes]:
     replica = run.replica(wire.loads(model.value))
-    yield pickle.dumps(replica.evaluate(rebatch(map(from_blob, blobs), rows), worker))
+    with closing(Spool()) as spool:
+        for piece in pieces:
+            spool.add(*frames.unlabelled(piece))
+        yield pickle.dumps(replica.evaluate(validation_batches(spool, chunks, rows), worker))

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from sparkopt.cluster import frames
 from sparkopt.cluster.tasks import explain
-from sparkopt.data.feed import Feed, assemble
+from sparkopt.data.feed import Feed, spooled_chunk, validation_batches
 from sparkopt.data.order import Order, Slot
-from sparkopt.data.spool import Spool, rebatch, to_blob
+from sparkopt.data.spool import Spool
 from sparkopt.engines.channel import Link, Ticket, listen
 from sparkopt.engines.mesh import CutOff, Mesh
 from sparkopt.worker.block import Block, close_block, mean_state, run_block
@@ -30,8 +30,6 @@ from sparkopt.worker.replica import Replica
 from sparkopt.worker.shard import Shard, alone
 from sparkopt.worker.summary import Summary, Tally
 
-VALIDATION = "validation"
-
 
 @dataclass(frozen=True)
 class Assignment:
@@ -39,13 +37,6 @@ class Assignment:
     order: Order
     program: Broadcast
     pickled_plan: bytes
-
-
-def label_pieces(
-    validation: bool, _: int, pieces: Iterable[tuple[int, int, bytes]]
-) -> Iterator[tuple[int, bytes]]:
-    for worker, chunk, blob in pieces:
-        yield worker, frames.labelled(VALIDATION if validation else chunk, blob)
 
 
 def serve(assignment: Assignment, rank: int, pieces: Iterable[bytes]) -> Iterator[None]:
@@ -87,7 +78,9 @@ class Resident:
         self._device = task_device(task, self._plan.device)
         self._address = _own_address(task.getTaskInfos()[rank].address, link)
         self._replica = Replica(pickle.loads(assignment.program.value), self._plan, self._device)
-        self._feed = Feed(assignment.order, rank, self._plan.workers, self._load_chunk)
+        self._feed = Feed(
+            assignment.order, rank, self._plan.workers, partial(spooled_chunk, spool, "training")
+        )
         self._store_socket: socket.socket | None = None
 
     def obey(self) -> None:
@@ -180,9 +173,9 @@ class Resident:
         tally.loss, tally.count = summary.loss, summary.count
         return tally
 
-    def evaluate(self, averaged: bool, rows: int) -> dict[str, np.ndarray]:
+    def evaluate(self, averaged: bool, chunks: int, rows: int) -> dict[str, np.ndarray]:
         def batches() -> Iterator[pa.RecordBatch]:
-            for batch in rebatch(self._spool.read(VALIDATION), rows):
+            for batch in validation_batches(self._spool, chunks, rows):
                 self._link.beat()
                 yield batch
 
@@ -225,14 +218,6 @@ class Resident:
     def _batch(self, slot: Slot) -> pa.RecordBatch | None:
         self._link.beat()
         return self._feed.batch(slot)
-
-    def _load_chunk(self, chunk: int) -> pa.RecordBatch | None:
-        if ("sorted", chunk) in self._spool:
-            return next(self._spool.read(("sorted", chunk)))
-        rows = assemble(self._spool.read(chunk))
-        if rows is not None:
-            self._spool.add(("sorted", chunk), to_blob(rows))
-        return rows
 
 
 def _own_address(executor: str, link: Link) -> str:

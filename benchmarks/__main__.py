@@ -1,0 +1,61 @@
+"""Run the benchmarks, all or those named, with nothing else running on the machine."""
+
+import argparse
+import logging
+import os
+from collections.abc import Iterator
+
+import torch
+
+from benchmarks import against_ddp, kfac_race, optimizer_steps, scaling, traffic
+from benchmarks.workloads import DATA, WORKERS
+
+
+def optimizers(_: int) -> Iterator[str]:
+    for record in optimizer_steps.run():
+        yield (
+            "{optimizer}.step on {model}: {sparkopt_ms:.1f} ms against timm's {timm_ms:.1f} ms, "
+            "{speedup:.2f}x its speed"
+        ).format(**record)
+
+
+PARTS = {
+    part.__name__: part
+    for part in (
+        *(against_ddp.whole_runs, against_ddp.cold_starts, against_ddp.steady_steps),
+        *(scaling.rdd_steps, scaling.rows_tenfold, scaling.long_run),
+        *(optimizers, kfac_race.time_to_accuracy, traffic.bytes_moved, traffic.optimizer_state),
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - PARTS.keys():
+        parser.error(f"no such part: {', '.join(unknown)}")
+    if not DATA.is_dir():
+        parser.error(f"first run: sparkopt fashion-mnist IDX_DIR --output {os.path.relpath(DATA)}")
+    # One thread per worker, on loopback, for sparkopt and its peers alike.
+    torch.set_num_threads(1)
+    os.environ |= {
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "SPARK_LOCAL_IP": "127.0.0.1",
+    }
+    os.environ["PYSPARK_SUBMIT_ARGS"] = f"--master local[{WORKERS}] pyspark-shell"
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        [str(DATA.parents[1]), os.environ.get("PYTHONPATH", "")]
+    )
+    logging.getLogger("sparkopt").setLevel(logging.ERROR)
+
+    lines = []
+    for name in arguments.parts or PARTS:
+        print(f"{name}:", flush=True)
+        lines += PARTS[name](arguments.rounds)
+    print("\nMedians:", *lines, sep="\n")
+
+
+main()

@@ -1,0 +1,73 @@
+"""Training time to 0.88 test accuracy at batch 1024: K-FAC against tuned SGD, on barrier.
+
+Each recipe's schedule is as short as still reaches the goal, and accuracy is read at epoch ends.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from pyspark.sql import SparkSession
+
+from benchmarks.workloads import DATA, WORKERS, Workload, alternate
+from sparkopt import Trainer
+from sparkopt.job.session import spark_session
+from sparkopt.optim import KFAC
+
+GOAL = 0.88
+RECIPES = {"SGD": (Workload(lr=0.2, epochs=12), 1), "K-FAC": (Workload(lr=0.03, epochs=3), 0)}
+
+
+def _race(name: str) -> dict[str, float]:
+    workload, warmup_epochs = RECIPES[name]
+
+    def schedule(optimizer: Any, steps_per_epoch: int, epochs: int) -> Any:
+        warmup, total = warmup_epochs * steps_per_epoch, epochs * steps_per_epoch
+
+        def factor(step: int) -> float:
+            if step < warmup:
+                return (step + 1) / warmup
+            return (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
+
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+
+    model, (kind, options) = workload.model(), workload.recipe()
+    kfac = (
+        KFAC(model, damping=0.01, factor_decay=0.5, kfac_update_freq=50)
+        if name == "K-FAC"
+        else None
+    )
+    trainer = Trainer(
+        model,
+        F.cross_entropy,
+        kind(model.parameters(), **options),
+        batch_size=1024,
+        num_workers=WORKERS,
+        engine="barrier",
+        scheduler=schedule,
+        preconditioner=kfac,
+        progress=False,
+    )
+    train, test = (
+        SparkSession.active().read.parquet(str(DATA / part)) for part in ("train", "test")
+    )
+    seconds = 0.0
+    for record in trainer.fit(train, test, workload.epochs).history:
+        seconds += record["seconds"]
+        if record["val_accuracy"] >= GOAL:
+            return {"seconds": seconds, "steps": record["step"], "accuracy": record["val_accuracy"]}
+    return {"seconds": math.inf, "steps": math.inf, "accuracy": record["val_accuracy"]}
+
+
+def time_to_accuracy(rounds: int) -> Iterator[str]:
+    with spark_session():
+        found = alternate(rounds, **{name: partial(_race, name) for name in RECIPES})
+    for name, own in found.items():
+        yield (
+            f"To {GOAL}, {name}: {own['steps']:.0f} steps, {own['seconds']:.2f} s, "
+            f"{found['SGD']['seconds'] / own['seconds']:.2f}x SGD's speed, "
+            f"accuracy {own['accuracy']:.4f}"
+        )

@@ -1,0 +1,65 @@
+"""What people use today, set up as well as we know how: DDP under TorchDistributor.
+
+Each rank reads its own Parquet files with pyarrow, keeps them in one tensor and indexes it, so no
+DataLoader or Spark transfer is in its way.
+"""
+
+import statistics
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.nn.parallel import DistributedDataParallel
+
+from benchmarks.workloads import WORKERS, Workload, cosine, read_files
+
+
+def distribute(jobs: list[tuple[Workload, str]]) -> list[dict[str, Any]]:
+    """Run (workload, mode) pairs in one launch. The mode is "ddp", "zero" or "apart"."""
+    from pyspark.ml.torch.distributor import TorchDistributor
+
+    distributor = TorchDistributor(num_processes=WORKERS, local_mode=False, use_gpu=False)
+    return distributor.run(_rank, jobs)
+
+
+def _rank(jobs: list[tuple[Workload, str]]) -> list[dict[str, Any]]:
+    dist.init_process_group("gloo")
+    results = [_train(*job) for job in jobs]
+    dist.destroy_process_group()
+    return results
+
+
+def _train(workload: Workload, mode: str) -> dict[str, Any]:
+    images, labels = read_files(workload.training_files()[dist.get_rank() :: WORKERS])
+    module = model = workload.model()
+    if mode != "apart":
+        model = DistributedDataParallel(module, gradient_as_bucket_view=True, static_graph=True)
+    kind, options = workload.recipe()
+    if mode == "zero":
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        optimizer: Any = ZeroRedundancyOptimizer(
+            model.parameters(), kind, parameters_as_bucket_view=True, **options
+        )
+    else:
+        optimizer = kind(model.parameters(), **options)
+    share = workload.batch_size // WORKERS
+    steps = -(-len(images) // share)
+    scheduler = cosine(optimizer, steps, workload.epochs)
+    step_seconds = []
+    for _ in range(workload.epochs):
+        dist.barrier()
+        start = time.perf_counter()
+        for rows in torch.randperm(len(images)).split(share):
+            optimizer.zero_grad()
+            F.cross_entropy(model(images.index_select(0, rows)), labels[rows]).backward()
+            optimizer.step()
+            scheduler.step()
+        dist.barrier()
+        step_seconds.append((time.perf_counter() - start) / steps)
+    return {
+        "step_ms": 1000 * statistics.median(step_seconds[1:] or step_seconds),
+        "weights": module.state_dict() if workload.size == "0.24M" else None,
+    }
