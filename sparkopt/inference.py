@@ -166,6 +166,8 @@ def _to_arrow(output: Any, rows: int) -> pa.Array:
         return pa.StructArray.from_arrays(
             [_to_arrow(v, rows) for v in present.values()], list(present)
         )
+    if rows == 1 and isinstance(output, Tensor) and output.shape[:1] != (1,):
+        output = output.unsqueeze(0)  # the model ends in `squeeze()`
     if not isinstance(output, Tensor) or output.shape[:1] != (rows,):
         found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
         raise WorkerError(

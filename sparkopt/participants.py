@@ -177,6 +177,11 @@ def _check_combination(model: Any, optimizer: Any, preconditioner: Any) -> None:
         raise ValueError(f"{type(inner).__name__} needs a closure, which cannot span the workers")
     if isinstance(inner, torch.optim.SparseAdam):
         raise ValueError("gradients are exchanged dense, which SparseAdam refuses: use Adam")
+    if inner is optimizer and any(getattr(module, "max_norm", None) for module in model.modules()):
+        raise ValueError(
+            "an embedding with max_norm changes its weights in the forward pass, differently on "
+            "each worker: normalise its output instead"
+        )
     if preconditioner is None:
         return
     if not isinstance(preconditioner, KFAC) or preconditioner.model is not model:

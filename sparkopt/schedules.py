@@ -1,7 +1,8 @@
 """The schedulers of a run. They step on the driver, and workers get the resulting options."""
 
-import logging
+import copy
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch.optim import Optimizer
@@ -11,8 +12,6 @@ from sparkopt import tensor_tree
 from sparkopt.optim import KFAC, KFACScheduler
 from sparkopt.position import Position
 from sparkopt.worker.blueprint import group_options, set_group_options
-
-logger = logging.getLogger("sparkopt")
 
 Factory = Callable[[Optimizer, int, int], Any]
 
@@ -40,11 +39,12 @@ class Schedules:
     def prepare(self, steps_per_epoch: int, epochs: int, position: Position) -> None:
         """Call the factories for a run of `epochs` in all, and bring their schedulers up to date.
 
-        A run that is extended thus follows the schedule of its new length from here on.
+        A run that is extended thus follows the schedule of its new length from here on, unless
+        another scheduler has also moved the rate, whose work a replay would undo.
         """
         if self._horizon is None:
             self._first_options = group_options(self._optimizer)
-        elif self._horizon == (steps_per_epoch, epochs) or self.needs_validation or not self._made:
+        elif self._horizon == (steps_per_epoch, epochs) or not self._replayable:
             return
         self._make(steps_per_epoch, epochs)
         steps_done = position.epochs * steps_per_epoch + position.epoch_steps
@@ -77,10 +77,15 @@ class Schedules:
         if saved["horizon"] != self._horizon:
             self._make(*saved["horizon"])
         for scheduler, state in zip(self._all, saved["states"], strict=True):
-            scheduler.load_state_dict(state)
+            scheduler.load_state_dict(copy.deepcopy(state))  # some take theirs apart
 
     def __len__(self) -> int:
         return len(self._fixed) + len(self._factories)
+
+    @property
+    def _replayable(self) -> bool:
+        others = (item for item in self._fixed if not isinstance(item, KFACScheduler))
+        return bool(self._made) and not self.needs_validation and not any(others)
 
     @property
     def _all(self) -> list[Any]:
@@ -114,12 +119,14 @@ class Schedules:
         return scheduler
 
 
-def _storable(state: Mapping[str, Any]) -> dict[str, Any]:
+def _storable(state: Any) -> Any:
     """A copy without what only pickle could store: a resumed scheduler has its own functions."""
+    if type(state) is list:
+        return [_storable(item) for item in state]
+    if type(state) is not dict:
+        return tensor_tree.decode(*tensor_tree.encode(state))
     kept = {}
     for key, value in state.items():
-        try:
-            kept[key] = tensor_tree.decode(*tensor_tree.encode(value))
-        except TypeError:
-            logger.debug("The scheduler's %s is not saved.", key)
+        with suppress(TypeError):
+            kept[key] = _storable(value)
     return kept

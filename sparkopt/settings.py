@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+import numpy as np
+
 from sparkopt.optim.checks import require_choice, require_integer, require_number
 from sparkopt.optim.kfac import assign_factors
 from sparkopt.participants import Participants
@@ -41,7 +43,10 @@ class Settings:
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "Settings":
-        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
+        given = {field.name: arguments[field.name] for field in fields(cls)}
+        # numpy's numbers, as from a grid search, cannot cross to the JVM.
+        plain: Any = {k: v.item() if isinstance(v, np.generic) else v for k, v in given.items()}
+        return cls(**plain)
 
     def __post_init__(self) -> None:
         given = {name: value for name, value in vars(self).items() if value is not None}

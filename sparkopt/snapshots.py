@@ -32,10 +32,13 @@ class Snapshots:
         """Finds the newest checkpoint, and refuses it if it is of another run."""
         self._store, self._settings = store, settings
         self._participants, self._schedules = participants, schedules
+        stopping = settings.early_stopping
         self._identity: dict[str, Any] = participants.identity() | {
             "seed": settings.seed,
             "batch_size": settings.batch_size,
             "number of schedulers": len(schedules),
+            # Only the best weights by this measure were kept.
+            "early stopping": stopping and (stopping.monitor, stopping.mode, stopping.min_delta),
         }
         self._found = store.newest()
         if self._found is not None:
@@ -62,6 +65,8 @@ class Snapshots:
         if participants.bmuf is not None:
             participants.bmuf.rebase()
         if found is not None:
+            if not position.steps:
+                self._warn_of_overrides(found.run)
             position = self._load(found.run)
             logger.warning("Resuming from step %d of %s.", position.steps, self._store.folder)
         total = position.earlier_epochs + max(epochs, len(position.history))
@@ -116,6 +121,17 @@ class Snapshots:
         self._participants.load_counters(run["counters"])
         return Position(**run["position"]).copy()
 
+    def _warn_of_overrides(self, run: dict[str, Any]) -> None:
+        given, stored = self._participants.counters()["options"], run["schedules"]["first_options"]
+        for ours, theirs in zip(given, stored, strict=True):
+            if changed := [key for key in ours if key in theirs and ours[key] != theirs[key]]:
+                logger.warning(
+                    "The checkpoint's %s replaces the optimizer's; to change it, use another "
+                    "checkpoint_dir.",
+                    " and ".join(changed),
+                )
+                return
+
     def _check_identity(self, saved: dict[str, Any]) -> None:
         stored, ours = saved["shapes"], self._identity["shapes"]
         differences = [
@@ -123,9 +139,9 @@ class Snapshots:
             for name in stored | ours
             if stored.get(name) != ours.get(name)
         ] or [
-            f"its {key} is {saved[key]!r:.200}, not {value!r:.200}"
+            f"its {key} is {saved.get(key)!r:.200}, not {value!r:.200}"
             for key, value in self._identity.items()
-            if saved[key] != value
+            if saved.get(key) != value
         ]
         if differences:
             raise CheckpointError(

@@ -3,8 +3,8 @@
 Nothing here appends, links or renames: `/Volumes`, `/dbfs` and object stores cannot be trusted to.
 """
 
+import copy
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,13 +19,14 @@ class Folder:
         self._filesystem, self._path = _locate(self.uri)
 
     def __truediv__(self, name: str) -> "Folder":
-        return Folder(f"{self.uri.rstrip('/')}/{name}")
+        child = copy.copy(self)  # shares the file system, and so its connection
+        location, mark, query = self.uri.partition("?") if "://" in self.uri else (self.uri, "", "")
+        child.uri = f"{location.rstrip('/')}/{name}{mark}{query}"
+        child._path = f"{self._path}/{name}"
+        return child
 
     def __str__(self) -> str:
         return self.uri
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.names())
 
     def names(self) -> list[str]:
         """The files and folders directly inside, sorted."""

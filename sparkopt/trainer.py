@@ -60,7 +60,7 @@ class Trainer:
         checkpoint_interval: Seconds between snapshots. None keeps their cost under 5% of the run.
         max_retries: Recoveries in a row without reaching a new snapshot.
         timeout: Seconds without progress after which a worker counts as hung.
-        slot_timeout: Seconds to wait for lost task slots.
+        slot_timeout: Seconds to wait for executors that are starting or were lost.
         allow_unencrypted: Run the barrier engine although Spark's encryption is on.
         shard_optimizer: On the barrier engine; None shards unless the model is too small to gain.
         device: "cpu" or "cuda". None means the GPU that Spark assigned to the task, if any.
@@ -188,14 +188,14 @@ class Trainer:
         )
 
     def _check_cluster(self, context: SparkContext, participants: Participants) -> None:
-        settings, workers = self._settings, self._workers(context)
+        settings = self._settings
+        resources.await_executors(context, settings.slot_timeout)
+        workers = self._workers(context)
         if settings.engine == "barrier":
             barrier.check_cluster(context, workers, settings.allow_unencrypted)
         else:
             plan = settings.plan(participants, workers)
-            resources.check_result_size(
-                context, rdd.largest_result(plan, participants.state_bytes())
-            )
+            rdd.check_cluster(context, plan, participants.state_bytes())
 
     def _read(
         self, jobs: Jobs, df: DataFrame, name: str, participants: Participants, stack: ExitStack

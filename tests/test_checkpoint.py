@@ -76,6 +76,10 @@ def test_an_unusable_place_is_a_checkpoint_error(tmp_path):
         Checkpoints("nowhere://bucket/run", keep=1)
 
 
+def test_a_query_stays_at_the_end_of_a_uri(tmp_path):
+    assert str(Folder("memory://run?region=x") / "step") == "memory://run/step?region=x"
+
+
 def test_databricks_paths_map_to_their_mounts(tmp_path):
     assert local_path("dbfs:/tmp/run") == "/dbfs/tmp/run"
     assert local_path("dbfs:/Volumes/a/b") == local_path("/Volumes/a/b") == "/Volumes/a/b"

@@ -13,6 +13,7 @@ from sparkopt.errors import ClusterError, WorkerError, missing_module
 
 logger = logging.getLogger("sparkopt")
 
+DYNAMIC_ALLOCATION = "spark.dynamicAllocation.enabled"
 _REGISTRATION_SECONDS = 20  # how long after its start an application may still be gaining executors
 
 
@@ -47,6 +48,17 @@ def await_slots(context: SparkContext, wanted: int, seconds: float | None = None
     while (slots := task_slots(context)) < wanted and time.monotonic() < deadline:
         time.sleep(0.2)
     return slots
+
+
+def await_executors(context: SparkContext, seconds: float) -> None:
+    """YARN and Kubernetes may take minutes to start the executors that were asked for."""
+    master, scala_context = str(context.master), context._jsc.sc()
+    if not master.startswith(("yarn", "k8s")) or is_enabled(context, DYNAMIC_ALLOCATION):
+        return
+    wanted = int(context.getConf().get("spark.executor.instances", "2"))
+    deadline = context.startTime / 1000 + seconds
+    while scala_context.getExecutorIds().size() < wanted and time.time() < deadline:
+        time.sleep(0.5)
 
 
 def check_result_size(context: SparkContext, size: int) -> None:

@@ -24,7 +24,7 @@ from sparkopt.data.columns import Shapes, group_indices, input_shapes, inspect, 
 from sparkopt.data.order import Order
 from sparkopt.data.schema import locate
 from sparkopt.data.selection import Selection
-from sparkopt.data.spool import Spool, concatenate, from_blob, to_blob
+from sparkopt.data.spool import Spool, concatenate, from_blob, gather, to_blob
 from sparkopt.errors import DataError
 
 logger = logging.getLogger("sparkopt")
@@ -72,9 +72,10 @@ class Dataset:
         self._buckets = [census.buckets.get((self._shapes, i), Fingerprint()) for i in range(count)]
         self.fingerprint = reduce(Fingerprint.plus, self._buckets)
         self.skipped_rows = census.rows - self.fingerprint.rows
+        self.total_bytes = census.total_bytes[self._shapes]
         self.order = Order.of(
             self.fingerprint.rows,
-            census.total_bytes[self._shapes],
+            self.total_bytes,
             reading.batch_size,
             reading.seed % 2**64,
         )
@@ -118,7 +119,7 @@ def _bucket(
             buckets = (hashes >> np.uint64(32)).astype(np.int64) * count >> 32
             for bucket, members in group_indices(buckets):
                 census.record(shapes, bucket, Fingerprint.of(hashes[members]))
-                yield bucket, frames.labelled(shapes, to_blob(packed.take(members)))
+                yield bucket, frames.labelled(shapes, to_blob(gather(packed, members)))
     yield count, pickle.dumps(census)
 
 
@@ -155,7 +156,7 @@ class _Dealer:
                 rows, ranks = _keyed(rows, keys), ranks[len(rows) :]
                 for address, members in group_indices(chunks * self.workers + lanes % self.workers):
                     chunk, worker = divmod(address, self.workers)
-                    yield worker, chunk, to_blob(rows.take(members))
+                    yield worker, chunk, to_blob(gather(rows, members))
 
     def _rank(self, bucket: int, hashes: np.ndarray) -> np.ndarray:
         if Fingerprint.of(hashes) != self.buckets[bucket]:

@@ -6,22 +6,24 @@ import numpy as np
 import pyarrow as pa
 
 from sparkopt.data.order import Order, Slot
-from sparkopt.data.spool import Spool, concatenate, rebatch, to_blob
+from sparkopt.data.spool import Spool, concatenate, gather, rebatch, to_blob
 
 
 def assemble(pieces: Iterable[pa.RecordBatch]) -> pa.RecordBatch | None:
-    """Sort a worker's share of a chunk, whose pieces arrive in no fixed order."""
+    """A worker's share of a chunk, sorted by its last column: pieces arrive in no fixed order."""
     arrived = list(pieces)
     if not arrived:
         return None
     rows = concatenate(arrived)
-    return rows.take(np.argsort(rows.column("key").to_numpy()))
+    return gather(
+        rows.select(range(rows.num_columns - 1)), np.argsort(rows.column("key").to_numpy())
+    )
 
 
 def spooled_chunk(spool: Spool, dataset: str, chunk: int) -> pa.RecordBatch | None:
     """A chunk whose pieces were spooled under (dataset, chunk). It is sorted only once."""
     if (dataset, chunk, "sorted") in spool:
-        return next(spool.read((dataset, chunk, "sorted")))
+        return spool.map((dataset, chunk, "sorted"))
     rows = assemble(spool.read((dataset, chunk)))
     if rows is not None:
         spool.add((dataset, chunk, "sorted"), to_blob(rows))
@@ -50,4 +52,4 @@ class Feed:
             self._chunk = self._load(slot.chunk)
             self._indices = self._order.shuffle(*self._held, self._worker, self._workers)
         indices = self._indices[slot.offset]
-        return self._chunk.take(indices) if self._chunk is not None and len(indices) else None
+        return gather(self._chunk, indices) if self._chunk is not None and len(indices) else None

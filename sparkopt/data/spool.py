@@ -1,10 +1,12 @@
 """Record batches as bytes, and a place on local disk for more of them than fit in memory."""
 
+import mmap
 import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 
+import numpy as np
 import pyarrow as pa
 
 
@@ -25,6 +27,20 @@ def concatenate(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
     columns = zip(*(batch.columns for batch in batches), strict=True)
     arrays = [pa.concat_arrays(parts) for parts in columns]
     return pa.RecordBatch.from_arrays(arrays, schema=batches[0].schema)
+
+
+def gather(batch: pa.RecordBatch, rows: np.ndarray) -> pa.RecordBatch:
+    """`batch.take(rows)`, but several times faster for packed numbers."""
+
+    def column(array: pa.Array) -> pa.Array:
+        if not pa.types.is_fixed_size_binary(array.type):
+            return array.take(rows)
+        width = array.type.byte_width
+        table = np.ndarray((len(array), width), np.uint8, array.buffers()[1], array.offset * width)
+        values = pa.py_buffer(table.take(rows, axis=0))
+        return pa.Array.from_buffers(array.type, len(rows), [None, values])
+
+    return pa.RecordBatch.from_arrays(list(map(column, batch.columns)), schema=batch.schema)
 
 
 def rebatch(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:
@@ -62,6 +78,16 @@ class Spool:
         for start, length in self._extents.get(key, []):
             self._file.seek(start)
             yield from_blob(self._file.read(length))
+
+    def map(self, key: Hashable) -> pa.RecordBatch:
+        """The only batch under `key`, mapped and not copied."""
+        ((start, length),) = self._extents[key]
+        self._file.flush()
+        lead = start % mmap.ALLOCATIONGRANULARITY
+        pages = mmap.mmap(
+            self._file.fileno(), lead + length, access=mmap.ACCESS_READ, offset=start - lead
+        )
+        return from_blob(memoryview(pages)[lead:])
 
     def close(self) -> None:
         self._file.close()

@@ -17,7 +17,7 @@ from sparkopt.cluster.jobs import timed_out
 from sparkopt.cluster.tasks import run_task
 from sparkopt.data.dataset import by_worker
 from sparkopt.data.order import Slot
-from sparkopt.engines.channel import Event, Hub
+from sparkopt.engines.channel import Event, Hub, listen
 from sparkopt.engines.engine import Engine, Setting
 from sparkopt.engines.resident import Assignment, serve
 from sparkopt.errors import ClusterError, WorkerLostError
@@ -38,9 +38,17 @@ _ENCRYPTION = (
 _CAUSE_SECONDS = 1.0  # how long a symptom waits for its cause to be reported
 
 
+def driver_hosts(context: SparkContext) -> tuple[str, str]:
+    """The host that the driver binds, never a wildcard, and the one that workers connect to."""
+    conf = context.getConf()
+    host = str(conf.get("spark.driver.host")).strip("[]")
+    bound = str(conf.get("spark.driver.bindAddress", host)).strip("[]")
+    return host if bound in ("0.0.0.0", "::") else bound, host
+
+
 def check_cluster(context: SparkContext, workers: int, allow_unencrypted: bool) -> None:
     """Refuse at once what Spark would refuse after ten minutes, or should not be done silently."""
-    if resources.is_enabled(context, "spark.dynamicAllocation.enabled"):
+    if resources.is_enabled(context, resources.DYNAMIC_ALLOCATION):
         raise ClusterError(
             'engine="barrier" cannot run under dynamic allocation; use engine="rdd", or set '
             "spark.dynamicAllocation.enabled=false."
@@ -51,6 +59,13 @@ def check_cluster(context: SparkContext, workers: int, allow_unencrypted: bool) 
                 f'{key} is on, but engine="barrier" sends weights and spools rows unencrypted; use '
                 'engine="rdd", or pass allow_unencrypted=True.'
             )
+    try:
+        listen(driver_hosts(context)[0]).close()
+    except OSError as error:
+        raise ClusterError(
+            f"The driver cannot listen on {driver_hosts(context)[0]} ({error}); set "
+            'spark.driver.bindAddress to one of its own addresses, or use engine="rdd".'
+        ) from None
     if (slots := resources.await_slots(context, workers)) < workers:
         raise ClusterError(
             f'engine="barrier" needs {workers} task slots at once, and the cluster has {slots}; '
@@ -123,15 +138,13 @@ class BarrierEngine(Engine):
         self._resources.close()
 
     def _launch(self) -> None:
-        setting, conf = self.setting, self._context.getConf()
+        setting = self.setting
         deliveries = []
         for dataset in filter(None, (setting.training, setting.validation)):
             label = partial(by_worker, dataset.name)
             delivery = frames.deliver(dataset.pieces(self.plan.workers), label, self.plan.workers)
             deliveries.append(frames.own_shuffle(delivery, self._resources))
-        host = str(conf.get("spark.driver.host")).strip("[]")
-        bound = str(conf.get("spark.driver.bindAddress", host)).strip("[]")
-        self._hub = Hub(host if bound in ("0.0.0.0", "::") else bound, host)
+        self._hub = Hub(*driver_hosts(self._context))
         with ExitStack() as unless_launched:
             unless_launched.enter_context(closing(self._hub))
             assignment = Assignment(

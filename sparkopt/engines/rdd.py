@@ -17,15 +17,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from pyspark import RDD, Broadcast
+from pyspark import RDD, Broadcast, SparkContext
 from torch import Tensor
 
-from sparkopt.cluster import frames
+from sparkopt.cluster import frames, resources
 from sparkopt.data.dataset import Dataset, by_worker
 from sparkopt.data.order import Slot
 from sparkopt.engines import rdd_tasks as tasks
 from sparkopt.engines.engine import Engine, Setting
-from sparkopt.errors import SparkOptError
+from sparkopt.errors import ClusterError, SparkOptError
 from sparkopt.optim import wire
 from sparkopt.worker.block import Block, add_terms, close_block, mean_state
 from sparkopt.worker.plan import Plan, Step
@@ -37,14 +37,25 @@ from sparkopt.worker.summary import Summary, Tally
 _FAN_IN = 4  # of the aggregation tree, at whose root the driver receives at most one more
 
 
-def largest_result(plan: Plan, state_bytes: int) -> int:
-    """About the most bytes that one job returns to the driver."""
+def check_cluster(context: SparkContext, plan: Plan, state_bytes: int) -> None:
+    """Refuse a model that Spark's limits on a job's results or on one record would stop."""
     weights = plan.layout.size * plan.layout.exchange_dtype.itemsize
     if plan.block_filter is None:
         share = max(span.stop - span.start for span in plan.spans) / plan.layout.size
-        return max(weights, int(state_bytes * share))
-    term = weights + state_bytes * plan.averages_state
-    return max(min(plan.workers, _FAN_IN + 1) * term, state_bytes)
+        result, record = max(weights, state_bytes * share), (weights + state_bytes) * share
+    else:
+        term = weights + state_bytes * plan.averages_state
+        result, record = max(min(plan.workers, _FAN_IN + 1) * term, state_bytes), term + state_bytes
+    _check_record(record, "weights and optimizer state", "use more workers without BMUF")
+    resources.check_result_size(context, int(result))
+
+
+def _check_record(size: float, what: str, cure: str) -> None:
+    if size >= 2**31:
+        raise ClusterError(
+            f"A worker's {what} take {size / 2**30:.1f} GiB, and Spark's records end at 2 GiB; "
+            f'{cure}, or use engine="barrier".'
+        )
 
 
 class RddEngine(Engine):
@@ -70,6 +81,8 @@ class RddEngine(Engine):
         )
         self._lasting.callback(self._free_devices)
 
+        chunk = setting.training.total_bytes / setting.training.order.chunks / plan.workers
+        _check_record(chunk, "rows of one chunk", "lower batch_size, raise num_workers")
         self._store = self._deal(setting.training, by_chunk=True)
         if setting.validation is not None:
             self._validation = self._deal(setting.validation, by_chunk=False)

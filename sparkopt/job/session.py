@@ -88,6 +88,9 @@ def _start_session() -> SparkSession:
 
 def _silence_jvm(jvm: Any) -> None:
     """A failed task reaches the user as our error. spark.log.level acts too late."""
+    # Otherwise Spark loads its own profile later, over this level.
+    utilities = getattr(getattr(jvm.org.apache.spark.util, "Utils$"), "MODULE$")
+    utilities.initializeLogIfNecessary(False, True)
     log4j = jvm.org.apache.logging.log4j
     log4j.core.config.Configurator.setRootLevel(log4j.Level.OFF)
 

@@ -40,4 +40,4 @@ class TorchRegressor(TorchEstimator[TorchRegressionModel]):
 
 
 def _squared_error(output: Tensor, target: Tensor) -> Tensor:
-    return (output - target).square()
+    return (output.reshape(len(target)) - target).square()

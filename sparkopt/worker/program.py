@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -112,25 +113,18 @@ def _load_parameter(data: bytes, requires_grad: bool) -> nn.Parameter:
 
 def total_and_count(measure: Measure, output: Any, batch: Batch) -> tuple[Tensor, Tensor | float]:
     """Call a loss or a metric, and turn any of its three forms into a sum and a count."""
-    target = batch.target
-    if (
-        isinstance(output, Tensor)
-        and target.is_floating_point()
-        and output.shape == (*target.shape, 1)
-    ):
-        target = target.unsqueeze(-1)  # else they would broadcast to [rows, rows]
-    value = measure(output, target)
-    if isinstance(value, tuple | list):
+    value = _call(measure, output, batch.target)
+    paired = isinstance(value, tuple | list)
+    if batch.weight is not None and (paired or _widened(value).dim() == 0):
+        raise WorkerError(
+            "With a weight column, the loss and the metrics must return one value per row; "
+            'pass reduction="none".'
+        )
+    if paired:
         total, count = value
-        count = count.detach() if isinstance(count, Tensor) else float(count)
-        return _widened(total), count
+        return _widened(total), count.detach() if isinstance(count, Tensor) else float(count)
     value = _widened(value)
     if value.dim() == 0:
-        if batch.weight is not None:
-            raise WorkerError(
-                "With a weight column, the loss and the metrics must return one value per row; "
-                'pass reduction="none".'
-            )
         return value * batch.rows, batch.rows
     if len(value) != batch.rows:
         raise WorkerError(
@@ -141,6 +135,27 @@ def total_and_count(measure: Measure, output: Any, batch: Batch) -> tuple[Tensor
     if batch.weight is None:
         return per_row.sum(), batch.rows
     return (per_row * batch.weight).sum(), batch.weight.sum()
+
+
+def _call(measure: Measure, output: Any, target: Tensor) -> Any:
+    """Keep [rows, 1] against [rows] from broadcasting to [rows, rows].
+
+    The target is reshaped only on evidence, since the function may squeeze the output itself.
+    """
+    shapes = (output.shape, target.shape) if isinstance(output, Tensor) else ((), ())
+    if shapes[0] != (*shapes[1], 1) and shapes[1] != (*shapes[0], 1):
+        return measure(output, target)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Using a target size")
+        try:
+            value = measure(output, target)
+            if getattr(value, "shape", None) != (len(target), len(target)):
+                return value
+        except (UserWarning, ValueError) as error:
+            if "target size" not in str(error).lower():
+                raise
+    wide = torch.promote_types(output.dtype, torch.float32)
+    return measure(output, target.reshape(output.shape).to(wide))
 
 
 def _widened(value: Any) -> Tensor:

@@ -72,7 +72,8 @@ class Replica:
         if packed is None:
             return totals
         scale = loss_scale / (divisor or len(packed))
-        counts_rows = True
+        loss_sum: Tensor | float = 0.0
+        loss_count: Tensor | float = 0.0
         self._seed(step.number, worker)
         if self.device.type == "cuda":
             self._alias_weights()  # cuDNN's recurrent layers move their weights
@@ -87,10 +88,9 @@ class Replica:
                 total, count = total_and_count(self.program.loss, output, batch)  # type: ignore[arg-type]
             if total.requires_grad:
                 (total * scale).backward()
-            totals[0] += total.detach()
-            totals[1] += count
-            counts_rows &= not isinstance(count, Tensor) and count == batch.rows
-        if divisor is None and not counts_rows:
+            loss_sum, loss_count = loss_sum + total.detach(), loss_count + count
+        totals[0], totals[1] = loss_sum, loss_count
+        if divisor is None and (isinstance(loss_count, Tensor) or loss_count != len(packed)):
             correction = torch.where(totals[1] > 0, len(packed) / totals[1], 0)
             for parameter in self.parameters.values():
                 if parameter.grad is not None:
@@ -146,6 +146,7 @@ class Replica:
             lambda: torch.zeros(2, dtype=torch.float64, device=self.device)
         )
         self._seed(0, worker)
+        self._alias_weights()
         program.model.eval()
         try:
             for batch in (batch for packed in batches for batch in self._micro_batches(packed)):

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,12 +23,14 @@ def storage_floats(dtype: torch.dtype) -> str:
     return "float64" if dtype == torch.float64 else "float32"
 
 
+_layout = lru_cache(maxsize=256)(json.loads)
+
+
 def to_batch(packed: pa.RecordBatch, dtype: torch.dtype, device: torch.device) -> Batch:
     parts = defaultdict(list)
     for field, array in zip(packed.schema, packed.columns, strict=True):
-        if metadata := field.metadata:
-            layout = json.loads(metadata[b""])
-            parts[layout["role"], layout["keyword"]].append(_decode(array, layout, dtype, device))
+        layout = _layout(field.metadata[b""])
+        parts[layout["role"], layout["keyword"]].append(_decode(array, layout, dtype, device))
     joined: dict[tuple[str, str | None], Any] = {
         key: run[0] if len(run) == 1 else _join(run, dtype) for key, run in parts.items()
     }
@@ -50,7 +53,7 @@ def _decode(
         return array.to_pylist()
     tensor = torch.from_numpy(values if values.flags.writeable else values.copy())
     kind = dtype if tensor.is_floating_point() else torch.int64
-    return tensor.to(device, non_blocking=True).to(kind)
+    return tensor.to(device, kind, non_blocking=True)
 
 
 def _densify(vectors: pa.StructArray, size: int) -> np.ndarray:

@@ -48,6 +48,11 @@ def test_barrier_refuses_to_bypass_encryption(strict):
         fit(strict, nn.Linear(1000, 2), engine="barrier")
 
 
+def test_state_above_sparks_record_limit_is_refused(strict):
+    with pytest.raises(ClusterError, match="records end at 2 GiB"):
+        fit(strict, nn.Linear(1000, 600_000, device="meta"))
+
+
 @pytest.mark.slow
 def test_dynamic_allocation_is_for_the_rdd_engine(sessions):
     settings = {

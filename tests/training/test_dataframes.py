@@ -77,18 +77,23 @@ def test_every_column_type_trains_and_scores(spark):
         np.testing.assert_allclose(actual, values.detach().numpy())
 
 
-def test_a_number_as_label_meets_an_output_of_one_column(spark):
-    df = frame(spark, [(float(i), i, 2.0 * i) for i in range(4)], "a double, b int, label double")
+@pytest.mark.parametrize(
+    ("kind", "loss"),
+    [
+        ("double", F.mse_loss),
+        ("int", nn.MSELoss()),
+        ("double", lambda output, target: F.mse_loss(output.squeeze(1), target)),
+        ("int", lambda output, target: (output - target) ** 2),
+    ],
+)
+def test_a_number_as_label_never_broadcasts_against_one_output(spark, kind, loss):
+    df = spark.range(4).selectExpr("double(id) a", "id b", f"{kind}(2 * id) label")
     model = nn.Linear(2, 1).double()
     expected = copy.deepcopy(model)
-    fit(model, df, loss=F.mse_loss, features=["a", "B"])
+    fit(model, df, loss=loss, features=["a", "B"], num_workers=np.int64(2), seed=np.int64(1))
     values = torch.arange(4.0).double()[:, None]
-    plain_loop(
-        expected,
-        optim.SGD(expected.parameters(), lr=0.1),
-        [[(values.repeat(1, 2), 2 * values)]],
-        F.mse_loss,
-    )
+    batch = (values.repeat(1, 2), 2 * values)
+    plain_loop(expected, optim.SGD(expected.parameters(), lr=0.1), [[batch]], F.mse_loss)
     assert_same_model(model, expected)
 
 
@@ -184,7 +189,7 @@ def test_predict_is_batched_loads_once_and_gives_null_for_skipped_rows(spark, tm
 
         def forward(self, inputs):
             assert not self.training and len(inputs) <= 4
-            return inputs.sum(1)
+            return inputs.sum(1).squeeze()
 
     df = spark.range(0, 60, 1, 12).selectExpr(
         "id", "if(id % 7 = 0, null, array(id, 0.5d)) features"

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 import sparkopt.loop
-from sparkopt import Callback, EarlyStopping, Trainer
+from sparkopt import Callback, EarlyStopping, Trainer, WorkerError
 from sparkopt.optim import BMUF, KFAC, NTASGD
 from tests.support import (
     ENGINES,
@@ -81,6 +81,12 @@ def test_a_weight_column_weighs_loss_and_metrics(spark):
     inputs, _, weights = map(torch.cat, zip(*batches[0], strict=True))
     top = (expected(inputs).amax(1) * weights).sum() / weights.sum()
     assert result.history[0]["val_top"] == pytest.approx(top.item())
+
+
+@pytest.mark.parametrize("loss", [F.cross_entropy, class_weighted])
+def test_a_loss_that_would_ignore_the_weights_is_refused(df, loss):
+    with pytest.raises(WorkerError, match="one value per row"):
+        trainer(mlp(), loss=loss, weight="label").fit(df)
 
 
 def test_a_second_fit_continues_the_first(df):
@@ -240,5 +246,7 @@ def test_senseless_combinations_are_refused_with_the_reason(df):
     ]:
         with pytest.raises(ValueError, match=reason):
             trainer(model, optimizer, preconditioner=preconditioner)
+    with pytest.raises(ValueError, match="max_norm"):
+        trainer(nn.Embedding(3, 2, max_norm=1))
     with pytest.raises(ValueError, match="NTASGD's trigger needs validation"):
         trainer(model, NTASGD(model.parameters())).fit(df)

@@ -147,6 +147,17 @@ def test_a_fit_after_an_interruption_finishes_the_cut_epoch_first(df, stop):
     assert_same_model(model, expected)
 
 
+def test_a_changed_rate_is_overridden_with_a_warning(df, tmp_path, caplog):
+    def at_rate(lr):
+        model = mlp()
+        return lambda: (model, optim.SGD(model.parameters(), lr=lr), {})
+
+    run(at_rate(0.1), df, 1, checkpoint_dir=tmp_path)
+    _, result = run(at_rate(0.01), df, 2, checkpoint_dir=tmp_path)
+    assert [record["lr"] for record in result.history] == [0.1, 0.1]
+    assert "The checkpoint's lr replaces the optimizer's" in caplog.text
+
+
 def test_another_runs_checkpoint_is_refused_and_left_untouched(spark, df, tmp_path):
     def build(model):
         return lambda: (model, optim.SGD(model.parameters(), lr=0.1), {})
@@ -163,6 +174,7 @@ def test_another_runs_checkpoint_is_refused_and_left_untouched(spark, df, tmp_pa
             r"'0.weight' is \[7, 4\], the model's \[3, 4\]",
         ),
         (mlp(nn.Identity()), {}, "'2.weight' is .* the model's absent"),
+        (mlp(), {"early_stopping": 2}, "its early stopping is None"),
         (mlp(), {"seed": 1}, "its seed is 0, not 1"),
         (mlp(), {"batch_size": 8}, "its batch_size is 7, not 8"),
     ]:
