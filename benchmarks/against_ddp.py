@@ -63,13 +63,13 @@ def cold_starts(rounds: int) -> Iterator[str]:
         printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         return json.loads(printed.splitlines()[-1])
 
-    names = ("peer", "barrier BMUF", "rdd BMUF")
+    names = ("peer", "barrier")
     for name, own in alternate(rounds, **{n: partial(in_new_process, n) for n in names}).items():
         yield f"Cold start, {name}: {own['start']:.1f} s"
 
 
 def steady_steps(rounds: int) -> Iterator[str]:
-    small, large = Workload(epochs=3), Workload("10M", epochs=3, files=2, lr=0.01)
+    small, large = Workload(epochs=2), Workload("10M", epochs=2, files=2, lr=0.01)
     cases = {
         "SGD 0.24M against DDP": (small, "ddp", {}),
         "SGD 10M against DDP": (large, "ddp", {}),
@@ -106,4 +106,4 @@ def steady_steps(rounds: int) -> Iterator[str]:
 
 if __name__ == "__main__":
     with spark_session():
-        print(json.dumps(_run(sys.argv[1], epochs=3)))
+        print(json.dumps(_run(sys.argv[1], epochs=2)))

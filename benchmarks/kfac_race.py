@@ -1,6 +1,6 @@
 """Training time to 0.88 test accuracy at batch 1024: K-FAC against tuned SGD, on barrier.
 
-Each recipe's schedule is as short as still reaches the goal, and accuracy is read at epoch ends.
+Accuracy is read at epoch ends. Start-up and validation are left out of the time.
 """
 
 import math
@@ -18,7 +18,20 @@ from sparkopt.job.session import spark_session
 from sparkopt.optim import KFAC
 
 GOAL = 0.88
-RECIPES = {"SGD": (Workload(lr=0.2, epochs=12), 1), "K-FAC": (Workload(lr=0.03, epochs=3), 0)}
+KFAC_OPTIONS: dict[str, Any] = {
+    "method": "inverse",
+    "damping": 0.05,
+    "factor_decay": 0.5,
+    "factor_init": "first_batch",
+    "fac_update_freq": 20,
+    "kfac_update_freq": 20,
+}
+# With their epochs of warm-up. These two were SGD's best of the rates and lengths tried.
+RECIPES = {
+    "SGD, 12 epochs": (Workload(lr=0.2, epochs=12), 2),
+    "SGD, 15 epochs": (Workload(lr=0.2, epochs=15), 1),
+    "K-FAC": (Workload(lr=0.03, epochs=3), 0),
+}
 
 
 def _race(name: str) -> dict[str, float]:
@@ -35,11 +48,7 @@ def _race(name: str) -> dict[str, float]:
         return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
 
     model, (kind, options) = workload.model(), workload.recipe()
-    kfac = (
-        KFAC(model, damping=0.01, factor_decay=0.5, kfac_update_freq=50)
-        if name == "K-FAC"
-        else None
-    )
+    kfac = KFAC(model, **KFAC_OPTIONS) if name == "K-FAC" else None
     trainer = Trainer(
         model,
         F.cross_entropy,
@@ -65,9 +74,10 @@ def _race(name: str) -> dict[str, float]:
 def time_to_accuracy(rounds: int) -> Iterator[str]:
     with spark_session():
         found = alternate(rounds, **{name: partial(_race, name) for name in RECIPES})
+    best = min(own["seconds"] for name, own in found.items() if name != "K-FAC")
     for name, own in found.items():
         yield (
             f"To {GOAL}, {name}: {own['steps']:.0f} steps, {own['seconds']:.2f} s, "
-            f"{found['SGD']['seconds'] / own['seconds']:.2f}x SGD's speed, "
+            f"{best / own['seconds']:.2f}x the best SGD's speed, "
             f"accuracy {own['accuracy']:.4f}"
         )

@@ -54,7 +54,7 @@ def _copies(times: int) -> DataFrame:
 
 
 def _rdd_step(times: int) -> dict[str, float]:
-    timer = _StepTimer(50)
+    timer = _StepTimer(40)
     with suppress(_Enough):
         ours.fit(Workload(optimizer="lars"), "rdd", df=_copies(times), callbacks=[timer])
     return {"ms": timer.median_ms()}

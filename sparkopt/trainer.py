@@ -140,7 +140,7 @@ class Trainer:
         with ExitStack() as stack:
             with clock.timing("startup"):
                 jobs = Jobs(context)
-                stack.callback(jobs.cancel)
+                stack.enter_context(jobs.supervised())
                 snapshots = Snapshots(
                     self._checkpoints(stack), settings, participants, self._schedules
                 )

@@ -1,6 +1,7 @@
 """The Spark jobs of one fit: named, cancellable together, and failing with their real cause."""
 
 import re
+import signal
 import threading
 import time
 import uuid
@@ -59,6 +60,10 @@ class Jobs:
             if timeout is not None and expired.is_set():
                 raise timed_out(f"The job for {description}", timeout) from None
             raise diagnose(error, reads_input) from None
+        except BaseException:
+            # Before anything is cleaned up: Spark's scheduler dies if a live job loses a shuffle.
+            self.cancel()
+            raise
         finally:
             finished.set()
             self.context.removeJobTag(self.tag)
@@ -77,25 +82,45 @@ class Jobs:
         thread.start()
         return thread
 
+    @contextmanager
+    def supervised(self) -> Iterator[None]:
+        """Let Ctrl-C raise KeyboardInterrupt, and leave no job running.
+
+        pyspark's own handler cancels everyone's jobs, and in 3.5 breaks the interrupted call.
+        """
+        handler = signal.getsignal(signal.SIGINT)
+        pysparks = getattr(handler, "__module__", "").startswith("pyspark")
+        replace = pysparks and threading.current_thread() is threading.main_thread()
+        if replace:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            yield
+        finally:
+            if replace:
+                signal.signal(signal.SIGINT, handler)
+            self.cancel()
+
     def cancel(self) -> None:
         """Cancel our jobs, and give their tasks a few seconds to die."""
         self.context.cancelJobsWithTag(self.tag)
         deadline = time.monotonic() + 10
-        while self.running_tasks() and time.monotonic() < deadline:
+        while any(self._activity()) and time.monotonic() < deadline:
             time.sleep(0.02)
 
-    def running_tasks(self) -> int:
-        """The live tasks of our latest job."""
+    def _activity(self) -> tuple[bool, int]:
+        """Whether our latest job is running, and how many of its tasks are alive."""
         scala_context: Any = self.context._jsc.sc()
         latest = max(scala_context.statusTracker().getJobIdsForTag(self.tag), default=None)
         tracker = self.context.statusTracker()
         job = None if latest is None else tracker.getJobInfo(latest)
-        stages = map(tracker.getStageInfo, job.stageIds if job else [])
-        return sum(stage.numActiveTasks for stage in stages if stage)
+        if job is None:
+            return False, 0
+        stages = map(tracker.getStageInfo, job.stageIds)
+        return job.status == "RUNNING", sum(stage.numActiveTasks for stage in stages if stage)
 
     def _watch(self, timeout: float, finished: threading.Event, expired: threading.Event) -> None:
         while not finished.wait(timeout):
-            if self.running_tasks():  # waiting for a busy slot is not a hang
+            if self._activity()[1]:  # waiting for a busy slot is not a hang
                 expired.set()
                 self.cancel()
                 return

@@ -25,7 +25,6 @@ def global_state(spark):
         "context": dict(context.getConf().getAll()),
         "job": {k: v for k, v in context._jsc.sc().getLocalProperties().items() if v},
         "checkpoints": context.getCheckpointDir(),
-        "cached": set(context._jsc.getPersistentRDDs()),
         "torch": torch.get_rng_state().tolist(),
         "numpy": np.random.get_state(legacy=False)["state"]["pos"],
         "numpy key": np.random.get_state(legacy=False)["state"]["key"].tolist(),
@@ -57,7 +56,7 @@ def test_fitting_tracking_scoring_and_saving_leave_it_alone(
 ):
     module = nn.Sequential(nn.Dropout(), nn.Linear(3, 2))
     callbacks = [MLflowCallback(), TensorBoardCallback(tmp_path)]
-    before = global_state(spark)
+    before, cached = global_state(spark), spark.sparkContext._jsc.getPersistentRDDs()
 
     model = TorchClassifier(module, engine=engine, numWorkers=2, callbacks=callbacks).fit(points)
     model.transform(points).collect()
@@ -65,5 +64,7 @@ def test_fitting_tracking_scoring_and_saving_leave_it_alone(
     model.summary.plot(tmp_path / "curves.png")
 
     assert global_state(spark) == before
+    # `cached` keeps earlier tests' RDDs alive, which a garbage collection would otherwise drop.
+    assert set(spark.sparkContext._jsc.getPersistentRDDs()) == set(cached)
     run = tracking.get_run(host.info.run_id)
     assert (run.info.status, run.data.params["engine"]) == ("RUNNING", engine)

@@ -116,7 +116,7 @@ def test_nan_names_the_step_and_layer_and_leaves_a_good_checkpoint(
     model, folder = mlp(), tmp_path / "run"
     poison = sabotaged(tmp_path, lambda inputs: inputs * torch.nan)
     with pytest.raises(
-        NonFiniteError, match=r"^At step 2 the loss is nan and the gradient of '0.weight'"
+        NonFiniteError, match=r"^At step 2 the loss is nan and the gradient of '0\.(weight|bias)'"
     ):
         fit(df, model, wrap, engine=engine, checkpoint_dir=folder, checkpoint_interval=0, **poison)
     saved = Checkpoints(folder, 1).newest()

@@ -28,10 +28,15 @@ def stochastic_lars():
     return model, LARS.for_module(model, lr=0.05), {"scheduler": cosine}
 
 
-def stochastic_bmuf():
-    model = mlp(nn.BatchNorm1d(7), nn.Dropout(0.3))
+def stochastic_bmuf(dropout=0.3):
+    model = mlp(nn.BatchNorm1d(7), nn.Dropout(dropout))
     optimizer = BMUF(optim.Adam(model.parameters(), lr=0.05), sync_iter=2)
     return model, optimizer, {"scheduler": optim.lr_scheduler.MultiStepLR(optimizer, [3, 6])}
+
+
+def bmuf():
+    """For a fixture: random draws differ between builds of torch."""
+    return stochastic_bmuf(dropout=0)
 
 
 def kfac_over_ntasgd(**options):
@@ -185,7 +190,7 @@ def test_another_runs_checkpoint_is_refused_and_left_untouched(spark, df, tmp_pa
     assert files() == before
 
 
-@pytest.mark.parametrize("build", [stochastic_bmuf, sparse_kfac])
+@pytest.mark.parametrize("build", [bmuf, sparse_kfac])
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_every_released_format_still_resumes(spark, tmp_path, version, build):
     """Each fixture was stopped mid-epoch, and holds the weights that its run went on to reach."""
