@@ -54,7 +54,9 @@ def main() -> None:
     lines = []
     for name in arguments.parts or PARTS:
         print(f"{name}:", flush=True)
-        lines += PARTS[name](arguments.rounds)
+        found = list(PARTS[name](arguments.rounds))
+        print(*found, sep="\n", flush=True)
+        lines += found
     print("\nMedians:", *lines, sep="\n")
 
 

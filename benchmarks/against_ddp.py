@@ -69,7 +69,7 @@ def cold_starts(rounds: int) -> Iterator[str]:
 
 
 def steady_steps(rounds: int) -> Iterator[str]:
-    small, large = Workload(epochs=2), Workload("10M", epochs=2, files=2, lr=0.01)
+    small, large = Workload(epochs=2), Workload("10M", epochs=2, files=1, lr=0.01)
     cases = {
         "SGD 0.24M against DDP": (small, "ddp", {}),
         "SGD 10M against DDP": (large, "ddp", {}),

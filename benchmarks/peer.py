@@ -32,7 +32,11 @@ def _rank(jobs: list[tuple[Workload, str]]) -> list[dict[str, Any]]:
 
 
 def _train(workload: Workload, mode: str) -> dict[str, Any]:
-    images, labels = read_files(workload.training_files()[dist.get_rank() :: WORKERS])
+    files, mine = workload.training_files(), slice(dist.get_rank(), None, WORKERS)
+    if len(files) >= WORKERS:
+        images, labels = read_files(files[mine])
+    else:
+        images, labels = (column[mine].contiguous() for column in read_files(files))
     module = model = workload.model()
     if mode != "apart":
         model = DistributedDataParallel(module, gradient_as_bucket_view=True, static_graph=True)

@@ -75,8 +75,8 @@ def _start_session() -> SparkSession:
     if "PYSPARK_GATEWAY_PORT" not in os.environ:  # no spark-submit, so the JVM is ours to launch
         _check_java()
         os.environ.setdefault("SPARK_DRIVER_MEMORY", _DRIVER_MEMORY)
-        # Spark takes such a launch for a shell, and would add a greeting and a progress bar.
-        quiet = f"-Dlog4j2.level=OFF -D{_CONSOLE_PROGRESS}=false"
+        # Spark takes such a launch for a shell: it adds a bar, and greets unless the level is WARN.
+        quiet = f"-Dlog4j2.level=WARN -D{_CONSOLE_PROGRESS}=false"
         os.environ["SPARK_SUBMIT_OPTS"] = f"{quiet} {os.environ.get('SPARK_SUBMIT_OPTS', '')}"
     # Only the JVM knows what spark-submit's arguments and spark-defaults.conf have set.
     SparkContext._ensure_initialized()
