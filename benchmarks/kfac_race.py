@@ -1,6 +1,7 @@
 """Training time to 0.88 test accuracy at batch 1024: K-FAC against tuned SGD, on barrier.
 
-Accuracy is read at epoch ends. Start-up and validation are left out of the time.
+Accuracy is read at epoch ends. Start-up and validation are left out of the time. A recipe that
+ends below the goal is shown with its whole time, which is then only a lower bound.
 """
 
 import math
@@ -67,8 +68,8 @@ def _race(name: str) -> dict[str, float]:
     for record in trainer.fit(train, test, workload.epochs).history:
         seconds += record["seconds"]
         if record["val_accuracy"] >= GOAL:
-            return {"seconds": seconds, "steps": record["step"], "accuracy": record["val_accuracy"]}
-    return {"seconds": math.inf, "steps": math.inf, "accuracy": record["val_accuracy"]}
+            break
+    return {"seconds": seconds, "steps": record["step"], "accuracy": record["val_accuracy"]}
 
 
 def time_to_accuracy(rounds: int) -> Iterator[str]:
