@@ -63,15 +63,16 @@ def cold_starts(rounds: int) -> Iterator[str]:
         printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         return json.loads(printed.splitlines()[-1])
 
-    names = ("peer", "barrier")
+    names = ("peer", "barrier", "rdd BMUF")
     for name, own in alternate(rounds, **{n: partial(in_new_process, n) for n in names}).items():
         yield f"Cold start, {name}: {own['start']:.1f} s"
 
 
 def steady_steps(rounds: int) -> Iterator[str]:
-    small, large = Workload(epochs=2), Workload("10M", epochs=2, files=1, lr=0.01)
+    small, large = Workload(epochs=4), Workload("10M", epochs=3, files=1, lr=0.01)
     cases = {
         "SGD 0.24M against DDP": (small, "ddp", {}),
+        "SGD 0.24M against DDP on gloo's own threads": (small, "plain", {}),
         "SGD 10M against DDP": (large, "ddp", {}),
         "sharded AdamW 0.24M against ZeRO": (
             replace(small, optimizer="adamw"),

@@ -1,7 +1,7 @@
 """What people use today, set up as well as we know how: DDP under TorchDistributor.
 
 Each rank reads its own Parquet files with pyarrow, keeps them in one tensor and indexes it, so no
-DataLoader or Spark transfer is in its way.
+DataLoader or Spark transfer is in its way. It also gets the thread policy that we found for gloo.
 """
 
 import statistics
@@ -14,10 +14,14 @@ import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.workloads import WORKERS, Workload, cosine, read_files
+from sparkopt.engines.mesh import polite_threads
 
 
 def distribute(jobs: list[tuple[Workload, str]]) -> list[dict[str, Any]]:
-    """Run (workload, mode) pairs in one launch. The mode is "ddp", "zero" or "apart"."""
+    """Run (workload, mode) pairs in one launch.
+
+    The mode is "ddp", "zero", "apart" (no communication) or "plain" (DDP on gloo's own threads).
+    """
     from pyspark.ml.torch.distributor import TorchDistributor
 
     distributor = TorchDistributor(num_processes=WORKERS, local_mode=False, use_gpu=False)
@@ -25,7 +29,8 @@ def distribute(jobs: list[tuple[Workload, str]]) -> list[dict[str, Any]]:
 
 
 def _rank(jobs: list[tuple[Workload, str]]) -> list[dict[str, Any]]:
-    dist.init_process_group("gloo")
+    with polite_threads():
+        dist.init_process_group("gloo")
     results = [_train(*job) for job in jobs]
     dist.destroy_process_group()
     return results
@@ -39,7 +44,10 @@ def _train(workload: Workload, mode: str) -> dict[str, Any]:
         images, labels = (column[mine].contiguous() for column in read_files(files))
     module = model = workload.model()
     if mode != "apart":
-        model = DistributedDataParallel(module, gradient_as_bucket_view=True, static_graph=True)
+        group: Any = dist.new_group() if mode == "plain" else None
+        model = DistributedDataParallel(
+            module, process_group=group, gradient_as_bucket_view=True, static_graph=True
+        )
     kind, options = workload.recipe()
     if mode == "zero":
         from torch.distributed.optim import ZeroRedundancyOptimizer

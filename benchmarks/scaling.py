@@ -103,16 +103,21 @@ def _epoch_and_peaks(engine: str, times: int) -> dict[str, float]:
             peaks.update({who: max(size, peaks[who]) for who, size in _heaps().items()})
 
     threading.Thread(target=watch, daemon=True).start()
-    _, result = ours.fit(Workload(epochs=2, lr=0.05), engine, 120, _copies(times))
+    _, result = ours.fit(Workload(epochs=3, lr=0.05), engine, 120, _copies(times))
     done.set()
-    return {"epoch": result.history[1]["seconds"], **peaks}
+    return {"epoch": statistics.mean(record["seconds"] for record in result.history[1:]), **peaks}
 
 
-def rows_tenfold(_: int) -> Iterator[str]:
+def rows_tenfold(rounds: int) -> Iterator[str]:
     """BMUF on 60,000 and 600,000 rows, each in a new process."""
+
+    def in_new_process(engine: str, times: int) -> dict[str, float]:
+        command = [sys.executable, "-m", __name__, engine, str(times)]
+        return json.loads(subprocess.check_output(command))
+
     for engine in ("barrier", "rdd"):
-        commands = ([sys.executable, "-m", __name__, engine, times] for times in ("1", "10"))
-        few, many = (json.loads(subprocess.check_output(command)) for command in commands)
+        runs = {f"{engine} x{times}": partial(in_new_process, engine, times) for times in (1, 10)}
+        few, many = alternate(rounds, **runs).values()
         yield (
             f"Ten times the rows on {engine}: epoch {few['epoch']:.2f} to {many['epoch']:.2f} s "
             f"({many['epoch'] / few['epoch']:.1f}x); driver's peak heap {few['driver']:.0f} to "

@@ -3,6 +3,7 @@
 The group is a bare backend, not torch's default one: Spark reuses the process for other work.
 """
 
+import os
 import socket
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -33,6 +34,27 @@ def _exchange() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise CutOff(str(error)) from None
+
+
+@contextmanager
+def polite_threads() -> Iterator[None]:
+    """Threads started here wait for a free core when they wake, instead of taking a busy one.
+
+    gloo's socket thread spins on a lock that the sending thread holds. When every core runs a task
+    it preempts that very thread, and each exchange loses a time slice of about 2 ms.
+    """
+    system: Any = os  # these calls are Linux's
+    try:
+        changed = system.sched_getscheduler(0) == system.SCHED_OTHER
+        if changed:
+            system.sched_setscheduler(0, system.SCHED_BATCH, system.sched_param(0))
+    except (AttributeError, OSError):
+        changed = False
+    try:
+        yield
+    finally:
+        if changed:
+            system.sched_setscheduler(0, system.SCHED_OTHER, system.sched_param(0))
 
 
 class Mesh:
@@ -66,9 +88,10 @@ class Mesh:
                 self._group = backends.ProcessGroupNCCL(store, rank, size, options)
             else:
                 options = backends.ProcessGroupGloo._Options()
-                options._devices = [backends.ProcessGroupGloo.create_device(hostname=address)]
                 options._timeout = _NEVER
-                self._group = backends.ProcessGroupGloo(store, rank, size, options)
+                with polite_threads():
+                    options._devices = [backends.ProcessGroupGloo.create_device(hostname=address)]
+                    self._group = backends.ProcessGroupGloo(store, rank, size, options)
         except RuntimeError as error:
             raise ClusterError(
                 "The workers cannot connect to each other; let executors reach any port of one "
