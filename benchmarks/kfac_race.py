@@ -27,10 +27,11 @@ KFAC_OPTIONS: dict[str, Any] = {
     "fac_update_freq": 20,
     "kfac_update_freq": 20,
 }
-# With their epochs of warm-up. These two were SGD's best of the rates and lengths tried.
+# With their epochs of warm-up. SGD's are the two quickest of 15 tried, with rates from 0.15 to 0.4,
+# 11 to 20 epochs, and 1 to 3 of warm-up.
 RECIPES = {
-    "SGD, 12 epochs": (Workload(lr=0.2, epochs=12), 2),
-    "SGD, 15 epochs": (Workload(lr=0.2, epochs=15), 1),
+    "SGD, 11 epochs": (Workload(lr=0.3, epochs=11), 2),
+    "SGD, 15 epochs": (Workload(lr=0.3, epochs=15), 2),
     "K-FAC": (Workload(lr=0.03, epochs=3), 0),
 }
 

@@ -109,6 +109,7 @@ class Resident:
         replica, plan = self._replica, self._plan
         replica.load(shared["weights"], shared["buffers"])
         self._shard = Shard(plan, self._rank, replica.weights[plan.spans[self._rank]], update)
+        self._gradient = replica.message[plan.spans[self._rank]]
         if replica.recorder is not None:
             residuals = local.get("residuals", {}).items()
             replica.recorder.residuals = {key: value.to(self._device) for key, value in residuals}
@@ -137,9 +138,8 @@ class Resident:
                 mesh.add_up(replica.message)
         with tally.timing("compute"):
             summary = Summary(replica.message[plan.layout.size :], len(plan.layout.shapes))
-            gradient = replica.message[plan.spans[self._rank]]
             shard.synchronous_update(
-                gradient, summary, step, mesh.totals if plan.sharded else alone
+                self._gradient, summary, step, mesh.totals if plan.sharded else alone
             )
             replica.agree(summary)
         if plan.sharded:

@@ -32,42 +32,35 @@ def run_block(
 ) -> Keyed:
     """Train alone, then fill `replica.message`; give this worker's term of the mean state."""
     rows = 0
-    watched: list[tuple[int, list[str], Tensor]] = []
-    totals = replica.message.new_zeros(2)
+    count: Tensor | float = 0.0
+    watched: list[tuple[int, list[str], Tensor]] = []  # each step's loss, then its gradients' sums
     for step, fetch in zip(block.steps, batches, strict=True):
         with tally.timing("data"):
             packed = fetch()
         if packed is not None:
             with tally.timing("compute"):
-                rows += len(packed)
-                names, probes = _local_step(replica, shard, step, packed, totals)
-                watched.append((step.number, names, probes))
+                loss, counted = replica.backward(packed, step, shard.worker, None, shard.loss_scale)
+                rows, count = rows + len(packed), count + counted
+                gradients = replica.gradients()
+                # Overflow is routine under loss scaling.
+                probed = {} if shard.plan.scales_loss else gradients
+                sums = (gradient.sum(dtype=replica.message.dtype) for gradient in probed.values())
+                probes = torch.stack([loss.to(replica.device), *sums])
+                watched.append((step.number, list(probed), probes))
+                shard.update(gradients, step, alone)
     # Checked here and not at each step, so that a GPU never waits for the host.
     if watched and not torch.cat([probes for *_, probes in watched]).isfinite().all():
         for number, names, probes in watched:
-            loss, *sums = probes.tolist()
-            check_finite(number, loss, dict(zip(names, sums, strict=True)))
+            check_finite(number, probes[0].item(), dict(zip(names, probes[1:], strict=True)))
 
     if block.next_state is not None:
         shard.load_optimizer_state(block.next_state)
     share = rows / sum(step.rows for step in block.steps)
     share = float(shard.worker == 0) if block.warm_up else share
     replica.message[: len(replica.weights)].copy_(replica.weights).mul_(share)
-    replica.post_summary(totals, {}, share)
+    losses = [replica.message.new_zeros(()), *(probes[0] for *_, probes in watched)]
+    replica.post_summary(torch.stack(losses).sum(), count, {}, share)
     return state_terms(shard.state()["optimizer"], share) if shard.plan.averages_state else {}
-
-
-def _local_step(
-    replica: Replica, shard: Shard, step: Step, packed: pa.RecordBatch, totals: Tensor
-) -> tuple[list[str], Tensor]:
-    """One step. Gives the loss, then a probe for each of the named gradients."""
-    step_totals = replica.backward(packed, step, shard.worker, None, shard.loss_scale)
-    totals += step_totals
-    gradients = replica.gradients()
-    probed = {} if shard.plan.scales_loss else gradients  # overflow is routine under scaling
-    probes = [gradient.sum(dtype=totals.dtype) for gradient in probed.values()]
-    shard.update(gradients, step, alone)
-    return list(probed), torch.stack([step_totals[0], *probes])
 
 
 def close_block(

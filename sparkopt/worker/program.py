@@ -122,7 +122,8 @@ def total_and_count(measure: Measure, output: Any, batch: Batch) -> tuple[Tensor
         )
     if paired:
         total, count = value
-        return _widened(total), count.detach() if isinstance(count, Tensor) else float(count)
+        count = count.detach().reshape(()) if isinstance(count, Tensor) else float(count)
+        return _widened(total).reshape(()), count
     value = _widened(value)
     if value.dim() == 0:
         return value * batch.rows, batch.rows
@@ -161,7 +162,7 @@ def _call(measure: Measure, output: Any, target: Tensor) -> Any:
 def _widened(value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         return torch.as_tensor(value, dtype=torch.float64)
-    return value.to(torch.promote_types(value.dtype, torch.float32))
+    return value if value.dtype in (torch.float32, torch.float64) else value.float()
 
 
 def accuracy(output: Any, batch: Batch) -> tuple[Tensor, Tensor] | None:

@@ -1,8 +1,10 @@
 """A worker's copy of the model: forward and backward passes over its rows."""
 
+import hashlib
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -46,6 +48,8 @@ class Replica:
         # What this worker sends: a gradient or weights, then its summary.
         self.message = torch.zeros(length, dtype=layout.exchange_dtype, device=device)
         self._outgoing = layout.views(self.message)
+        self._summary = self.message[layout.size :]
+        self._flags: tuple[list[bool], Tensor] = [], self.message.new_empty(0)  # seldom change
         self.recorder = Recorder(model, plan.layers) if plan.layers else None
 
     def load(self, weights: Tensor, buffers: Mapping[str, Tensor]) -> None:
@@ -61,18 +65,17 @@ class Replica:
         worker: int,
         divisor: int | None,
         loss_scale: float,
-    ) -> Tensor:
-        """Leave the gradient of `loss_scale * sum / divisor` in the model; give [sum, count].
+    ) -> tuple[Tensor, Tensor | float]:
+        """Leave the gradient of `loss_scale * sum / divisor` in the model; give sum and count.
 
         With no divisor, the loss's own count divides it.
         """
         for parameter in self.parameters.values():
             parameter.grad = None
-        totals = self.message.new_zeros(2)
         if packed is None:
-            return totals
+            return self.message.new_zeros(()), 0.0
         scale = loss_scale / (divisor or len(packed))
-        loss_sum: Tensor | float = 0.0
+        sums: list[Tensor] = []
         loss_count: Tensor | float = 0.0
         self._seed(step.number, worker)
         if self.device.type == "cuda":
@@ -87,25 +90,26 @@ class Replica:
                 output = self.program.forward(batch.inputs, self.device, training=True)
                 total, count = total_and_count(self.program.loss, output, batch)  # type: ignore[arg-type]
             if total.requires_grad:
-                (total * scale).backward()
-            loss_sum, loss_count = loss_sum + total.detach(), loss_count + count
-        totals[0], totals[1] = loss_sum, loss_count
+                total.backward(torch.full_like(total, scale))
+            sums.append(total.detach())
+            loss_count = loss_count + count
         if divisor is None and (isinstance(loss_count, Tensor) or loss_count != len(packed)):
-            correction = torch.where(totals[1] > 0, len(packed) / totals[1], 0)
+            counted = self.message.new_empty(()).fill_(loss_count)
+            correction = torch.where(counted > 0, len(packed) / counted, 0)
             for parameter in self.parameters.values():
                 if parameter.grad is not None:
                     parameter.grad *= correction
-        return totals
+        return reduce(torch.add, sums), loss_count
 
     def gradients(self) -> dict[str, Tensor]:
         present = ((name, parameter.grad) for name, parameter in self.parameters.items())
-        return {name: grad.to_dense() for name, grad in present if grad is not None}
+        return {name: g.to_dense() if g.is_sparse else g for name, g in present if g is not None}
 
     def post_gradient(
         self, packed: pa.RecordBatch | None, step: Step, worker: int, loss_scale: float
     ) -> None:
         """Fill `message` with this worker's term of the global batch's gradient."""
-        totals = self.backward(packed, step, worker, step.rows, loss_scale)
+        loss, count = self.backward(packed, step, worker, step.rows, loss_scale)
         gradients = self.gradients()
         for name, outgoing in self._outgoing.items():
             if name in gradients:
@@ -113,16 +117,19 @@ class Replica:
             else:
                 outgoing.zero_()
         rows = 0 if packed is None else len(packed)
-        self.post_summary(totals, gradients, rows / step.rows)
+        self.post_summary(loss, count, gradients, rows / step.rows)
 
-    def post_summary(self, totals: Tensor, used: Mapping[str, Tensor], share: float) -> None:
-        flags = torch.tensor([name in used for name in self.parameters], dtype=totals.dtype)
+    def post_summary(
+        self, loss: Tensor, count: Tensor | float, used: Mapping[str, Tensor], share: float
+    ) -> None:
+        self._summary[0], self._summary[1] = loss, count
+        if (flags := [name in used for name in self.parameters]) != self._flags[0]:
+            self._flags = flags, torch.tensor(flags).to(self.message)
         drifts = [
-            drift_of(self.program.model.get_buffer(name), before, totals.dtype) * share
+            drift_of(self.program.model.get_buffer(name), before, self.message.dtype) * share
             for name, before in self.buffers.items()
         ]
-        flags = flags.to(self.device, non_blocking=True)
-        torch.cat([totals, flags, *drifts], out=self.message[self.plan.layout.size :])
+        torch.cat([self._flags[1], *drifts], out=self._summary[2:])
 
     def post_factors(self, step: Step, worker: int) -> dict[tuple[Any, ...], Tensor]:
         """This worker's terms of the batch factors. Follows `post_gradient`."""
@@ -130,7 +137,7 @@ class Replica:
         messages = self.recorder.drain(step.curvature)
         if step.curvature.skips("CommunicateFactor"):
             messages = {k: m for k, m in messages.items() if worker in self.plan.factor_route(k)}
-        return messages | {TALLY_KEY: self.message[self.plan.layout.size + 1].clone()}
+        return messages | {TALLY_KEY: self._summary[1].clone()}
 
     def agree(self, summary: Summary) -> None:
         """Move the buffers to their mean over workers."""
@@ -179,7 +186,8 @@ class Replica:
             self.program.model.get_buffer(name).copy_(agreed)
 
     def _seed(self, step: int, worker: int) -> None:
-        seed = int(np.random.SeedSequence([self.plan.seed, step, worker]).generate_state(1)[0])
+        digest = hashlib.blake2s(f"{self.plan.seed} {step} {worker}".encode(), digest_size=4)
+        seed = int.from_bytes(digest.digest())
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)

@@ -52,6 +52,7 @@ class Shard:
         # Entries that the optimizer itself writes into its groups, such as a step count.
         self._own_options: GroupOptions = state.get("own_options") or [{} for _ in state["options"]]
         self._scale = LossScale(**state.get("loss_scale", {}))
+        self._cut: tuple[Tensor | None, dict[str, Tensor]] = None, {}
         self.curvature = Curvature(plan.layers)
         self.curvature.factors = on_device(weights.device, state.get("factors", {}))
         self.curvature.decompositions = on_device(weights.device, state.get("decompositions", {}))
@@ -109,8 +110,10 @@ class Shard:
         """Step from this span of the workers' summed messages."""
         if summary.count not in (0, step.rows):
             gradient *= step.rows / summary.count
+        if gradient is not self._cut[0]:  # a resident worker passes the same buffer at each step
+            self._cut = gradient, {piece.name: piece.of_shard(gradient) for piece in self.pieces}
         used = (piece for piece in self.pieces if summary.used[piece.position] and summary.count)
-        gradients = {piece.name: piece.of_shard(gradient) for piece in used}
+        gradients = {piece.name: self._cut[1][piece.name] for piece in used}
         suspect = not self.plan.scales_loss and not math.isfinite(gradient.sum())
         if suspect or not math.isfinite(summary.loss):
             check_finite(step.number, summary.loss, peaks(gradients))

@@ -46,9 +46,8 @@ def _decode(
     if pa.types.is_struct(array.type):
         values = _densify(array, layout["shape"][0])
     elif "dtype" in layout:
-        width = array.type.byte_width
-        data = array.buffers()[1].slice(array.offset * width, len(array) * width)
-        values = np.frombuffer(data, layout["dtype"]).reshape(len(array), *layout["shape"])
+        shape, offset = (len(array), *layout["shape"]), array.offset * array.type.byte_width
+        values = np.ndarray(shape, layout["dtype"], array.buffers()[1], offset)
     else:
         return array.to_pylist()
     tensor = torch.from_numpy(values if values.flags.writeable else values.copy())

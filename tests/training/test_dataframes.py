@@ -208,3 +208,16 @@ def test_predict_refuses_clearly(spark, df):
     with pytest.raises(Exception, match="'features' has NaN in 1 row"):
         predict(mlp(), frame(spark, make_rows(3) + BAD_ROWS[1:2])).collect()
     assert predict(mlp(), df.limit(0)).collect() == []
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_transform_that_works_in_place_leaves_the_rows_alone(spark, engine):
+    df = frame(spark, make_rows())
+    found = []
+    for transform in (lambda inputs: inputs * 2, lambda inputs: inputs.mul_(2)):
+        model = mlp()
+        result = fit(model, df, df, epochs=2, engine=engine, batch_size=11, transform=transform)
+        scored = predict(model, df, transform=transform).collect()
+        found.append(([record["val_loss"] for record in result.history], scored))
+    assert found[0] == found[1]
+    assert [row.features for row in scored] == [features for features, _ in make_rows()]
