@@ -25,7 +25,8 @@ PARTS = {
         *(against_ddp.whole_runs, against_ddp.cold_starts),
         *(against_ddp.steady_small, against_ddp.steady_large),
         *(scaling.rdd_steps, scaling.rows_tenfold, scaling.long_run),
-        *(optimizers, kfac_race.time_to_accuracy, traffic.bytes_moved, traffic.optimizer_state),
+        *(optimizers, kfac_race.time_to_accuracy),
+        *(traffic.bytes_moved, traffic.exchange_times, traffic.optimizer_state),
     )
 }
 

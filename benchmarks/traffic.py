@@ -1,4 +1,4 @@
-"""Counted bytes: what each engine moves, and how much optimizer state a worker holds."""
+"""What each engine moves and how long that takes, and the optimizer state that a worker holds."""
 
 import gc
 import tempfile
@@ -11,7 +11,7 @@ from pyspark.sql import SparkSession
 from torch import Tensor
 
 from benchmarks import ours
-from benchmarks.workloads import WORKERS, Workload
+from benchmarks.workloads import WIDTHS, WORKERS, Workload
 from sparkopt import Callback
 from sparkopt.job.session import spark_session
 from sparkopt.worker.shard import Shard
@@ -61,6 +61,18 @@ def bytes_moved(_: int) -> Iterator[str]:
             before, after = meter.readings
             moved = (f"{(after[k] - before[k]) / exchanges / model_bytes:.2f} {k}" for k in after)
             yield f"Model sizes per {name}: {', '.join(moved)}"
+
+
+def exchange_times(_: int) -> Iterator[str]:
+    """The constants of the cost model: a step, or a block of one step, less data and compute."""
+    cases = {"barrier step": ("barrier", None), "rdd step": ("rdd", None), "rdd block": ("rdd", 1)}
+    with spark_session():
+        ours.fit(Workload(optimizer="lars", epochs=2, files=1), "rdd")  # warms the JVM
+        for size in WIDTHS:
+            for name, (engine, block) in cases.items():
+                _, result = ours.fit(Workload(size, "lars", epochs=1, files=1), engine, block)
+                seconds = result.timings["exchange"] + result.timings["scheduling"]
+                yield f"{size}, {name}: {1000 * seconds / result.history[0]['step']:.0f} ms"
 
 
 def optimizer_state(_: int) -> Iterator[str]:
