@@ -22,8 +22,7 @@ def optimizers(_: int) -> Iterator[str]:
 PARTS = {
     part.__name__: part
     for part in (
-        *(against_ddp.whole_runs, against_ddp.cold_starts),
-        *(against_ddp.steady_small, against_ddp.steady_large),
+        *(against_ddp.whole_runs, against_ddp.cold_starts, against_ddp.steady_steps),
         *(scaling.rdd_steps, scaling.rows_tenfold, scaling.long_run),
         *(optimizers, kfac_race.time_to_accuracy),
         *(traffic.bytes_moved, traffic.exchange_times, traffic.optimizer_state),

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from benchmarks import ours, peer
 from benchmarks.workloads import Workload, alternate, test_accuracy
@@ -69,23 +68,24 @@ def cold_starts(rounds: int) -> Iterator[str]:
         yield f"Cold start, {name}: {own['start']:.1f} s"
 
 
-def steady_small(rounds: int) -> Iterator[str]:
-    """Ten epochs, since the JVM is still compiling and writing during the first few."""
-    workload = Workload(lr=0.05)
-    return _steady(rounds, workload, {"SGD against DDP on gloo's own threads": "plain"})
-
-
-def steady_large(rounds: int) -> Iterator[str]:
-    return _steady(rounds, Workload("10M", epochs=3, files=1, lr=0.01), {})
-
-
-def _steady(rounds: int, sgd: Workload, more_peers: dict[str, str]) -> Iterator[str]:
-    adamw = replace(sgd, optimizer="adamw")
-    cases: dict[str, tuple[Workload, str, dict[str, Any]]] = {
-        "SGD against DDP": (sgd, "ddp", {}),
-        **{name: (sgd, mode, {}) for name, mode in more_peers.items()},
-        "sharded AdamW against ZeRO": (adamw, "zero", {"shard_optimizer": True}),
-        "BMUF against no communication": (sgd, "apart", {"block": 50}),
+def steady_steps(rounds: int) -> Iterator[str]:
+    small, large = Workload(epochs=4), Workload("10M", epochs=3, files=1, lr=0.01)
+    cases = {
+        "SGD 0.24M against DDP": (small, "ddp", {}),
+        "SGD 0.24M against DDP on gloo's own threads": (small, "plain", {}),
+        "SGD 10M against DDP": (large, "ddp", {}),
+        "sharded AdamW 0.24M against ZeRO": (
+            replace(small, optimizer="adamw"),
+            "zero",
+            {"shard_optimizer": True},
+        ),
+        "sharded AdamW 10M against ZeRO": (
+            replace(large, optimizer="adamw"),
+            "zero",
+            {"shard_optimizer": True},
+        ),
+        "BMUF 0.24M against no communication": (replace(small, lr=0.05), "apart", {"block": 50}),
+        "BMUF 10M against no communication": (large, "apart", {"block": 50}),
     }
 
     def run_peer() -> dict[str, float]:
@@ -102,7 +102,7 @@ def _steady(rounds: int, sgd: Workload, more_peers: dict[str, str]) -> Iterator[
         found = alternate(rounds, peer=run_peer, ours=run_ours)
     for name in cases:
         own, theirs = found["ours"][name], found["peer"][name]
-        yield f"{sgd.size}, {name}: {own:.2f} and {theirs:.2f} ms a step, {own / theirs:.2f}x"
+        yield f"Steady step, {name}: {own:.2f} and {theirs:.2f} ms, {own / theirs:.2f}x the time"
 
 
 if __name__ == "__main__":
