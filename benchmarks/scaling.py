@@ -103,9 +103,12 @@ def _epoch_and_peaks(engine: str, times: int) -> dict[str, float]:
             peaks.update({who: max(size, peaks[who]) for who, size in _heaps().items()})
 
     threading.Thread(target=watch, daemon=True).start()
-    _, result = ours.fit(Workload(epochs=3, lr=0.05), engine, 120, _copies(times))
+    epochs = 6 if times > 1 else 21  # short epochs are the noisier
+    _, result = ours.fit(Workload(epochs=epochs, lr=0.05), engine, 120, _copies(times))
     done.set()
-    return {"epoch": statistics.mean(record["seconds"] for record in result.history[1:]), **peaks}
+    # The second epoch runs while the system is still writing the dealt rows to disk.
+    seconds = [record["seconds"] for record in result.history[1:]]
+    return {"epoch": statistics.median(seconds), "second epoch": seconds[0], **peaks}
 
 
 def rows_tenfold(rounds: int) -> Iterator[str]:
@@ -120,7 +123,8 @@ def rows_tenfold(rounds: int) -> Iterator[str]:
         few, many = alternate(rounds, **runs).values()
         yield (
             f"Ten times the rows on {engine}: epoch {few['epoch']:.2f} to {many['epoch']:.2f} s "
-            f"({many['epoch'] / few['epoch']:.1f}x); driver's peak heap {few['driver']:.0f} to "
+            f"({many['epoch'] / few['epoch']:.1f}x), the second {few['second epoch']:.2f} to "
+            f"{many['second epoch']:.2f} s; driver's peak heap {few['driver']:.0f} to "
             f"{many['driver']:.0f} MiB, a worker's {few['worker']:.0f} to {many['worker']:.0f} MiB"
         )
 
