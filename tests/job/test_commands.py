@@ -14,6 +14,7 @@ import pytest
 from sparkopt import Callback
 from sparkopt.job.cli import main
 from tests.conftest import ROOT
+from tests.reporting.conftest import store_in
 
 FORMAT_1 = Path(__file__).parent / "model_format_1"
 SMALL = ["model.hidden=[8]", "trainer.epochs=4", "optimizer.lr=0.05"]
@@ -198,6 +199,19 @@ def test_the_users_own_functions_and_reports(tmp_path, monkeypatch):
     scored = pq.read_table(tmp_path / "out").to_pandas()
     assert scored["prediction"].dtype == bool
     assert (scored["prediction"] == scored["label"]).mean() > 0.9
+
+
+@pytest.mark.slow
+def test_the_job_logs_to_mlflow_when_asked(table, tmp_path, monkeypatch):
+    import mlflow
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store_in(tmp_path))
+    summary = train(tmp_path / "run", *table, "output.mlflow=true")
+    (run,) = mlflow.MlflowClient().search_runs(["0"])
+    assert run.info.status == "FINISHED"
+    assert run.data.metrics["val_loss"] == summary["val_loss"]
+    assert mlflow.models.get_model_info(f"runs:/{run.info.run_id}/model").signature
 
 
 @pytest.mark.slow
