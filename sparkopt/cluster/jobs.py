@@ -1,7 +1,6 @@
 """The Spark jobs of one fit: named, cancellable together, and failing with their real cause."""
 
 import re
-import signal
 import threading
 import time
 import uuid
@@ -13,6 +12,7 @@ from py4j.protocol import Py4JJavaError
 from pyspark import SparkContext
 from pyspark.errors import PySparkException
 
+from sparkopt.cluster import interrupts
 from sparkopt.cluster.tasks import TaskFault
 from sparkopt.errors import (
     ClusterError,
@@ -46,6 +46,13 @@ class Jobs:
         self, description: str, *, timeout: float | None = None, reads_input: bool = False
     ) -> Iterator[None]:
         """Run the enclosed jobs under this name, and raise their failure as a SparkOptError."""
+        with interrupts.held(self.cancel), self._running(description, timeout, reads_input):
+            yield
+
+    @contextmanager
+    def _running(
+        self, description: str, timeout: float | None, reads_input: bool
+    ) -> Iterator[None]:
         previous: Any = self.context.getLocalProperty(_DESCRIPTION)
         self.context.setLocalProperty(_DESCRIPTION, f"sparkopt: {description}")
         self.context.addJobTag(self.tag)
@@ -84,21 +91,12 @@ class Jobs:
 
     @contextmanager
     def supervised(self) -> Iterator[None]:
-        """Let Ctrl-C raise KeyboardInterrupt, and leave no job running.
-
-        pyspark's own handler cancels everyone's jobs, and in 3.5 breaks the interrupted call.
-        """
-        handler = signal.getsignal(signal.SIGINT)
-        pysparks = getattr(handler, "__module__", "").startswith("pyspark")
-        replace = pysparks and threading.current_thread() is threading.main_thread()
-        if replace:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-        try:
-            yield
-        finally:
-            if replace:
-                signal.signal(signal.SIGINT, handler)
-            self.cancel()
+        """Let Ctrl-C raise KeyboardInterrupt, and leave no job running."""
+        with interrupts.plain():
+            try:
+                yield
+            finally:
+                self.cancel()
 
     def cancel(self) -> None:
         """Cancel our jobs, and give their tasks a few seconds to die."""

@@ -20,7 +20,7 @@ import torch
 from pyspark import RDD, Broadcast, SparkContext
 from torch import Tensor
 
-from sparkopt.cluster import frames, resources
+from sparkopt.cluster import frames, interrupts, resources
 from sparkopt.data.dataset import Dataset, by_worker
 from sparkopt.data.order import Slot
 from sparkopt.engines import rdd_tasks as tasks
@@ -235,7 +235,9 @@ class RddEngine(Engine):
 
     @contextmanager
     def _verb(self, description: str) -> Iterator[None]:
-        with self._step, self.setting.jobs.named(description, timeout=self.setting.timeout):
+        jobs, timeout = self.setting.jobs, self.setting.timeout
+        # Releasing the step calls the JVM too.
+        with interrupts.held(jobs.cancel), self._step, jobs.named(description, timeout=timeout):
             yield
 
     def _seed(self, kind: str, content: Callable[[int], dict[str, Any]]) -> None:

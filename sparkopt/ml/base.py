@@ -161,7 +161,7 @@ class TorchEstimator(Estimator[M], Scoring, TrainingParams, ObjectParams, Persis
         arguments = self._trainer_arguments()
         jobs = Jobs(context_of(dataset))
         label, validates = self._label(dataset), self._validation_indicator(dataset)
-        with jobs.named("check the labels against the model", reads_input=True):
+        with jobs.supervised(), jobs.named("check the labels against the model", reads_input=True):
             width = self._output_width(module, dataset)
             rows = dataset.withColumn(self.getLabelCol(), self._target(dataset, label, width))
 

@@ -143,8 +143,9 @@ def test_a_hung_worker_ends_in_the_timeout(df, tmp_path, engine, leaves_nothing)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_ctrl_c_during_a_step(df, tmp_path, engine, leaves_nothing):
-    driver = os.getpid()
+def test_ctrl_c_during_a_step(spark, df, tmp_path, engine, leaves_nothing):
+    driver, context = os.getpid(), spark.sparkContext
+    context.setLocalProperty("set.by.the.user", engine)  # lives as long as the JVM connection
 
     def interrupt(_):
         os.kill(driver, signal.SIGINT)
@@ -152,6 +153,7 @@ def test_ctrl_c_during_a_step(df, tmp_path, engine, leaves_nothing):
 
     with pytest.raises(KeyboardInterrupt):
         fit(df, engine=engine, **sabotaged(tmp_path, interrupt))
+    assert context.getLocalProperty("set.by.the.user") == engine
 
 
 @pytest.mark.slow
