@@ -20,7 +20,7 @@ from benchmarks.workloads import Workload
 from sparkopt.data.columns import pack
 from sparkopt.data.selection import Selection
 from sparkopt.optim import BMUF, KFAC, LARS, NTASGD, NovoGrad
-from sparkopt.participants import Participants
+from sparkopt.training.objects import Participants
 from sparkopt.worker.block import Block, run_block
 from sparkopt.worker.blueprint import group_options
 from sparkopt.worker.plan import Plan, Step

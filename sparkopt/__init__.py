@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from sparkopt.inference import predict
     from sparkopt.reporting.callback import Callback
     from sparkopt.reporting.result import FitResult
-    from sparkopt.stopping import EarlyStopping
     from sparkopt.trainer import Trainer
+    from sparkopt.training.stopping import EarlyStopping
 
 __version__ = "0.1.0"
 __all__ = [
@@ -41,7 +41,7 @@ __all__ = [
 # Imported on first use, so that `sparkopt.optim` works on a host without pyspark.
 _LAZY = {
     "Callback": "sparkopt.reporting.callback",
-    "EarlyStopping": "sparkopt.stopping",
+    "EarlyStopping": "sparkopt.training.stopping",
     "FitResult": "sparkopt.reporting.result",
     "Trainer": "sparkopt.trainer",
     "predict": "sparkopt.inference",

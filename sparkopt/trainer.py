@@ -11,7 +11,7 @@ from pyspark.sql import DataFrame
 from torch import nn
 from torch.optim import Optimizer
 
-from sparkopt.checkpoint import Checkpoints
+from sparkopt.checkpoint.store import Checkpoints
 from sparkopt.cluster import resources
 from sparkopt.cluster.jobs import Jobs
 from sparkopt.data.dataset import Dataset, Reading
@@ -19,18 +19,18 @@ from sparkopt.data.schema import locate
 from sparkopt.data.selection import Columns, Features, Selection
 from sparkopt.engines import barrier, rdd
 from sparkopt.engines.engine import Setting
-from sparkopt.loop import Loop
 from sparkopt.optim import KFAC
 from sparkopt.optim.checks import require_choice, require_integer
-from sparkopt.participants import Participants
-from sparkopt.position import Position
 from sparkopt.reporting.callback import Callback
 from sparkopt.reporting.progress import ProgressReport
 from sparkopt.reporting.result import FitResult
-from sparkopt.schedules import Schedules
-from sparkopt.settings import Settings
-from sparkopt.snapshots import Snapshots
-from sparkopt.stopping import EarlyStopping
+from sparkopt.training.loop import Loop
+from sparkopt.training.objects import Participants
+from sparkopt.training.options import Settings
+from sparkopt.training.position import Position
+from sparkopt.training.schedules import Schedules
+from sparkopt.training.snapshots import Snapshots
+from sparkopt.training.stopping import EarlyStopping
 from sparkopt.worker.program import Measure, Program, pack_for_workers
 from sparkopt.worker.summary import Tally
 from sparkopt.worker.tensors import storage_floats

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from sparkopt import CheckpointError, tensor_tree
-from sparkopt.checkpoint import Checkpoint, Checkpoints
-from sparkopt.storage import Folder, local_path
+from sparkopt import CheckpointError
+from sparkopt.checkpoint import tensor_tree
+from sparkopt.checkpoint.storage import Folder, local_path
+from sparkopt.checkpoint.store import Checkpoint, Checkpoints
 from sparkopt.worker.state import State
 
 

@@ -2,9 +2,9 @@ import pytest
 from torch import optim
 from torch.optim import lr_scheduler as torch_schedules
 
-from sparkopt import tensor_tree
-from sparkopt.position import Position
-from sparkopt.schedules import Schedules
+from sparkopt.checkpoint import tensor_tree
+from sparkopt.training.position import Position
+from sparkopt.training.schedules import Schedules
 from sparkopt.worker.blueprint import group_options, set_group_options
 from tests.support import mlp
 

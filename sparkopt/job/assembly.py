@@ -20,7 +20,7 @@ from sparkopt.job.preparation.target import Target
 from sparkopt.job.schedules import make_scheduler
 from sparkopt.job.user_code import load_function
 from sparkopt.optim import KFAC, KFACScheduler
-from sparkopt.optimizers_by_name import check_name, make_optimizer
+from sparkopt.optim.names import check_name, make_optimizer
 
 
 def check_config(config: Config) -> None:

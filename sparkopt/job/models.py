@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from sparkopt.job.parsing import convert
 from sparkopt.job.user_code import load_function
-from sparkopt.optimizers_by_name import check_name
+from sparkopt.optim.names import check_name
 
 _FROM_DATA = ("input_shape", "outputs")
 

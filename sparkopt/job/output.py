@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sparkopt.storage import Folder, local_path
+from sparkopt.checkpoint.storage import Folder, local_path
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame

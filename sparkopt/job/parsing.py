@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from sparkopt.optimizers_by_name import check_name
+from sparkopt.optim.names import check_name
 
 T = TypeVar("T")
 

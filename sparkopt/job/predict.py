@@ -10,6 +10,7 @@ from pyspark.sql import functions as F
 from torch import Tensor, nn
 
 from sparkopt import predict as add_outputs
+from sparkopt.checkpoint.storage import Folder, local_path
 from sparkopt.job.output import check_predictions_folder, write_predictions
 from sparkopt.job.preparation.columns import quoted, unused_name
 from sparkopt.job.preparation.table import TablePreparation
@@ -21,7 +22,6 @@ from sparkopt.job.session import spark_session
 from sparkopt.job.sources import read_source, say
 from sparkopt.job.stored import load_model
 from sparkopt.job.user_code import load_function
-from sparkopt.storage import Folder, local_path
 
 
 def predict(

@@ -11,12 +11,12 @@ from safetensors import SafetensorError
 from torch import nn
 
 from sparkopt import __version__
+from sparkopt.checkpoint.storage import Folder
 from sparkopt.errors import DataError
 from sparkopt.job.models import Architecture
 from sparkopt.job.parsing import convert
 from sparkopt.job.preparation.table import TablePreparation
 from sparkopt.job.preparation.text import TextPreparation
-from sparkopt.storage import Folder
 
 FORMAT_VERSION = 1
 _DESCRIPTION, _WEIGHTS = "model.json", "model.safetensors"

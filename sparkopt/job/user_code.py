@@ -10,7 +10,7 @@ from typing import Any
 
 import cloudpickle
 
-from sparkopt.optimizers_by_name import check_name
+from sparkopt.optim.names import check_name
 
 
 def load_function(reference: str, key: str) -> Callable[..., Any]:

@@ -19,7 +19,7 @@ from sparkopt.inference import predict
 from sparkopt.ml.declaring import value_of
 from sparkopt.ml.params import ObjectParams, ScoringParams, TrainingParams
 from sparkopt.ml.persistence import Persistent
-from sparkopt.optimizers_by_name import check_name
+from sparkopt.optim.names import check_name
 from sparkopt.reporting.result import FitResult
 from sparkopt.trainer import Trainer
 from sparkopt.worker.program import Measure

@@ -8,7 +8,7 @@ from pyspark.ml.param import TypeConverters as To
 from torch import nn
 
 from sparkopt.ml.declaring import accessors, declare, value_of
-from sparkopt.optimizers_by_name import Optimization, make_optimizer
+from sparkopt.optim.names import Optimization, make_optimizer
 
 _OPTION_OF_PARAM = {
     "lr": "lr",

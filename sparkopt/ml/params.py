@@ -10,7 +10,7 @@ from torch import nn
 from sparkopt.ml.declaring import accessors, declare, instance_of, setter
 from sparkopt.ml.optimizer_params import OptimizerParams
 from sparkopt.optim.checks import require_choice
-from sparkopt.optimizers_by_name import check_name
+from sparkopt.optim.names import check_name
 
 _function = instance_of(Callable, "a function")
 

@@ -1,12 +1,12 @@
 import pytest
 
 from sparkopt import FitResult
+from sparkopt.checkpoint.storage import Folder
 from sparkopt.job.output import (
     RunFolder,
     check_predictions_folder,
     fresh_run_path,
 )
-from sparkopt.storage import Folder
 
 RESULT = FitResult([{"epoch": 1, "loss": 1.0, "lr": 0.1}], {"compute": 1.0})
 

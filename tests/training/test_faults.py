@@ -24,7 +24,7 @@ from sparkopt import (
     WorkerError,
     WorkerTimeoutError,
 )
-from sparkopt.checkpoint import Checkpoints
+from sparkopt.checkpoint.store import Checkpoints
 from sparkopt.optim import BMUF, KFAC, LARS
 from tests.support import (
     ENGINES,

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, optim
 
-import sparkopt.loop
+import sparkopt.training.loop
 from sparkopt import Callback, EarlyStopping, Trainer, WorkerError
 from sparkopt.optim import BMUF, KFAC, NTASGD
 from tests.support import (
@@ -197,7 +197,7 @@ def test_progress_callbacks_timings_and_one_hint(df, capsys, caplog, monkeypatch
         def on_fit_end(self, result):
             events.append(result)
 
-    monkeypatch.setattr(sparkopt.loop, "_HINT_AFTER_SECONDS", 0)
+    monkeypatch.setattr(sparkopt.training.loop, "_HINT_AFTER_SECONDS", 0)
     with caplog.at_level(logging.WARNING, "sparkopt"):
         result = trainer(mlp(), engine="rdd", callbacks=[Spy()], progress=True).fit(df)
     assert events[0] == (22, {None: ((4,), "float64")}, 3)

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn, optim
 
-import sparkopt.loop
+import sparkopt.training.loop
 from sparkopt import CheckpointError, DataError, Trainer
-from sparkopt.checkpoint import FORMAT_VERSION, Checkpoints
+from sparkopt.checkpoint.store import FORMAT_VERSION, Checkpoints
 from sparkopt.optim import BMUF, KFAC, LARS, NTASGD, KFACScheduler
 from tests.support import Interrupt, assert_same_model, frame, make_rows, mlp
 
@@ -64,7 +64,7 @@ def run(build, df, epochs=3, **options):
 @pytest.fixture
 def stop(monkeypatch):
     """Leaves a checkpoint of exactly the given step."""
-    monkeypatch.setattr(sparkopt.loop, "_SPAN_SECONDS", 0)
+    monkeypatch.setattr(sparkopt.training.loop, "_SPAN_SECONDS", 0)
 
     def stop(build, df, folder, step, **options):
         with pytest.raises(KeyboardInterrupt):

@@ -14,7 +14,7 @@ from torch import nn, optim
 
 from sparkopt.optim import LARS, NTASGD, NovoGrad
 from sparkopt.optim.layerwise import Statistics
-from sparkopt.participants import Participants
+from sparkopt.training.objects import Participants
 from sparkopt.worker.blueprint import group_options
 from sparkopt.worker.layout import Layout
 from sparkopt.worker.plan import Plan, Step

@@ -5,14 +5,14 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from sparkopt.checkpoint import Checkpoint, Checkpoints
+from sparkopt.checkpoint.store import Checkpoint, Checkpoints
 from sparkopt.data.dataset import SAVE_FIRST
 from sparkopt.engines.engine import Setting
 from sparkopt.errors import CheckpointError, DataError
-from sparkopt.participants import Participants
-from sparkopt.position import Position
-from sparkopt.schedules import Schedules
-from sparkopt.settings import Settings
+from sparkopt.training.objects import Participants
+from sparkopt.training.options import Settings
+from sparkopt.training.position import Position
+from sparkopt.training.schedules import Schedules
 from sparkopt.worker.state import State
 
 logger = logging.getLogger("sparkopt")

@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from sparkopt import tensor_tree
+from sparkopt.checkpoint import tensor_tree
+from sparkopt.checkpoint.storage import Folder
 from sparkopt.errors import CheckpointError
-from sparkopt.storage import Folder
 from sparkopt.worker.state import State
 
 logger = logging.getLogger("sparkopt")

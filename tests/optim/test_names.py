@@ -3,7 +3,7 @@ from torch import nn
 from torch.optim import SGD, AdamW
 
 from sparkopt.optim import BMUF, LARS, NTASGD, NovoGrad
-from sparkopt.optimizers_by_name import make_optimizer
+from sparkopt.optim.names import make_optimizer
 
 
 @pytest.fixture

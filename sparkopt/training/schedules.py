@@ -8,9 +8,9 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from sparkopt import tensor_tree
+from sparkopt.checkpoint import tensor_tree
 from sparkopt.optim import KFAC, KFACScheduler
-from sparkopt.position import Position
+from sparkopt.training.position import Position
 from sparkopt.worker.blueprint import group_options, set_group_options
 
 Factory = Callable[[Optimizer, int, int], Any]

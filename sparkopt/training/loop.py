@@ -13,13 +13,13 @@ from sparkopt.engines.barrier import BarrierEngine
 from sparkopt.engines.engine import Engine, Setting
 from sparkopt.engines.rdd import RddEngine
 from sparkopt.errors import ClusterError, NonFiniteError, SparkOptError, WorkerLostError
-from sparkopt.participants import Participants
-from sparkopt.position import Position
 from sparkopt.reporting.callback import Callback, Progress, RunInfo
 from sparkopt.reporting.result import FitResult
-from sparkopt.schedules import Schedules
-from sparkopt.settings import Settings
-from sparkopt.snapshots import Snapshots
+from sparkopt.training.objects import Participants
+from sparkopt.training.options import Settings
+from sparkopt.training.position import Position
+from sparkopt.training.schedules import Schedules
+from sparkopt.training.snapshots import Snapshots
 from sparkopt.worker.block import Block
 from sparkopt.worker.blueprint import group_options
 from sparkopt.worker.plan import Step

@@ -9,8 +9,8 @@ import numpy as np
 
 from sparkopt.optim.checks import require_choice, require_integer, require_number
 from sparkopt.optim.kfac import assign_factors
-from sparkopt.participants import Participants
-from sparkopt.stopping import EarlyStopping
+from sparkopt.training.objects import Participants
+from sparkopt.training.stopping import EarlyStopping
 from sparkopt.worker.plan import Plan
 from sparkopt.worker.program import PRECISIONS
 

@@ -1,0 +1,1 @@
+"""Checkpoints: their format, and the folders that hold them."""
