@@ -52,23 +52,23 @@ def keyed_sums(
     same bits. Sparse messages stay sparse. A key with one sender, this rank, is not copied.
     """
     rank, size = group.rank(), group.size()
-    outboxes: list[dict[Key, Tensor]] = [{} for _ in range(size)]
+    outgoing: list[dict[Key, Tensor]] = [{} for _ in range(size)]
     for key, message in messages.items():
         for destination in route(key):
-            outboxes[destination][key] = message
+            outgoing[destination][key] = message
 
     packed: dict[tuple[Key, ...], bytes] = {(): b""}
-    parcels = []
-    for destination, outbox in enumerate(outboxes):
-        keys = () if destination == rank else tuple(outbox)
+    payloads = []
+    for destination, addressed in enumerate(outgoing):
+        keys = () if destination == rank else tuple(addressed)
         if keys not in packed:
-            packed[keys] = wire.dumps(outbox)
-        parcels.append(packed[keys])
+            packed[keys] = wire.dumps(addressed)
+        payloads.append(packed[keys])
 
     totals: dict[Key, Tensor] = {}
-    for source, parcel in enumerate(_all_to_all(group, parcels, device)):
-        inbox = outboxes[rank] if source == rank else wire.loads(parcel) if len(parcel) else {}
-        for key, message in inbox.items():
+    for source, payload in enumerate(_all_to_all(group, payloads, device)):
+        incoming = outgoing[rank] if source == rank else wire.loads(payload) if len(payload) else {}
+        for key, message in incoming.items():
             message = message.to(device)
             totals[key] = _add(totals[key], message) if key in totals else message
     return totals
@@ -110,15 +110,15 @@ def _run_merged(tensors: Sequence[Tensor], collective: Callable[[Tensor], Any]) 
 
 
 def _all_to_all(
-    group: Any, parcels: list[bytes], device: torch.device | str
+    group: Any, payloads: list[bytes], device: torch.device | str
 ) -> Iterator[memoryview]:
-    sent = [len(parcel) for parcel in parcels]
-    lengths = torch.empty(len(parcels), dtype=torch.int64, device=device)
+    sent = [len(payload) for payload in payloads]
+    lengths = torch.empty(len(payloads), dtype=torch.int64, device=device)
     options = dist.AllToAllOptions()
     group.alltoall_base(lengths, torch.tensor(sent, device=device), [], [], options).wait()
     received = lengths.tolist()
 
-    merged = np.concatenate([np.frombuffer(parcel, dtype=np.uint8) for parcel in parcels])
+    merged = np.concatenate([np.frombuffer(payload, dtype=np.uint8) for payload in payloads])
     outgoing = torch.from_numpy(merged).to(device)
     incoming = torch.empty(sum(received), dtype=torch.uint8, device=device)
     group.alltoall_base(incoming, outgoing, received, sent, options).wait()

@@ -1,8 +1,11 @@
+import math
 import pickle
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
@@ -22,6 +25,46 @@ def test_any_dtype_and_layout_comes_back(dtype):
     matrix = torch.arange(12).view(3, 4).to(dtype)
     views = [matrix, matrix.T, matrix[1, 2], matrix[:0], matrix[:1, 1], matrix[0].expand(2, 4)]
     assert_close(round_trip(views), views, rtol=0, atol=0)
+
+
+DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64]
+DTYPES += [torch.int64, torch.int32, torch.int8, torch.uint8]
+
+
+@st.composite
+def tensors(draw):
+    """Any bit patterns, NaNs among them, behind any permutation, offset and stride."""
+    dtype = draw(st.sampled_from(DTYPES))
+    shape = draw(st.lists(st.integers(0, 4), max_size=3))
+    size = (math.prod(shape) + 1) * dtype.itemsize
+    content = bytearray(draw(st.binary(min_size=size, max_size=size)))
+    tensor = torch.frombuffer(content, dtype=dtype)[1:].view(shape)
+    tensor = tensor.permute(draw(st.permutations(range(len(shape)))))
+    return tensor[
+        tuple(slice(draw(st.integers(0, 1)), None, draw(st.integers(1, 2))) for _ in shape)
+    ]
+
+
+trees = st.recursive(
+    tensors() | st.none() | st.integers() | st.text() | st.binary(),
+    lambda tree: st.lists(tree) | st.tuples(tree, tree) | st.dictionaries(st.text(), tree),
+    max_leaves=6,
+)
+
+
+def bits(tree):
+    """The tree with each tensor replaced by something that == compares bit for bit."""
+    if isinstance(tree, torch.Tensor):
+        flat = torch.empty(tree.numel(), dtype=tree.dtype).copy_(tree.flatten())
+        return "tensor", tree.dtype, tree.shape, flat.view(torch.uint8).tolist()
+    if isinstance(tree, dict):
+        return {key: bits(value) for key, value in tree.items()}
+    return type(tree)(map(bits, tree)) if isinstance(tree, list | tuple) else tree
+
+
+@given(tensors() | trees)
+def test_any_tree_comes_back_bit_for_bit(tree):
+    assert bits(round_trip(tree)) == bits(tree)
 
 
 def test_a_view_carries_only_its_own_elements():
