@@ -9,6 +9,7 @@ from pyspark.ml import Estimator, Model
 from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as sql
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from sparkopt.cluster.jobs import Jobs
 from sparkopt.cluster.resources import context_of
@@ -19,6 +20,7 @@ from sparkopt.inference import predict
 from sparkopt.ml.declaring import value_of
 from sparkopt.ml.params import ObjectParams, ScoringParams, TrainingParams
 from sparkopt.ml.persistence import Persistent
+from sparkopt.optim import BMUF, NTASGD
 from sparkopt.optim.names import check_name
 from sparkopt.reporting.result import FitResult
 from sparkopt.trainer import Trainer
@@ -160,7 +162,7 @@ class TorchEstimator(Estimator[M], Scoring, TrainingParams, ObjectParams, Persis
         optimizer, preconditioner = self._optimization(module)
         arguments = self._trainer_arguments()
         jobs = Jobs(context_of(dataset))
-        label, validates = self._label(dataset), self._validation_indicator(dataset)
+        label, validates = self._label(dataset), self._validation_indicator(dataset, optimizer)
         with jobs.supervised(), jobs.named("check the labels against the model", reads_input=True):
             width = self._output_width(module, dataset)
             rows = dataset.withColumn(self.getLabelCol(), self._target(dataset, label, width))
@@ -196,10 +198,11 @@ class TorchEstimator(Estimator[M], Scoring, TrainingParams, ObjectParams, Persis
         kinds = (types.NumericType, types.BooleanType)
         return _column(dataset, self.getLabelCol(), kinds, "one number per row").cast("double")
 
-    def _validation_indicator(self, dataset: DataFrame) -> Column | None:
+    def _validation_indicator(self, dataset: DataFrame, optimizer: Optimizer) -> Column | None:
         if name := value_of(self, "validationIndicatorCol"):
             return _column(dataset, name, (types.BooleanType,), "a boolean").eqNullSafe(True)
-        averages = "ntasgd" in (self.getOptimizer(), self.getInnerOptimizer())
+        inner = optimizer.optimizer if isinstance(optimizer, BMUF) else optimizer
+        averages = isinstance(inner, NTASGD)
         if averages or self.getEarlyStopping() is not None:
             who = "NT-ASGD" if averages else "earlyStopping"
             raise ValueError(f"{who} needs validation rows: set validationIndicatorCol")

@@ -1,36 +1,27 @@
 """The Params that choose the optimizer. One that is not set takes its class's default."""
 
 import json
+import re
+from collections.abc import Callable
 from typing import Any
 
-from pyspark.ml.param import Params
+from pyspark.ml.param import Param, Params
 from pyspark.ml.param import TypeConverters as To
 from torch import nn
 
 from sparkopt.ml.declaring import accessors, declare, value_of
-from sparkopt.optim.names import Optimization, make_optimizer
+from sparkopt.optim.names import OPTIMIZER_NAMES, Optimization, default_options, make_optimizer
 
-_OPTION_OF_PARAM = {
-    "lr": "lr",
-    "momentum": "momentum",
-    "weightDecay": "weight_decay",
-    "betas": "betas",
-    "eps": "eps",
-    "trust": "trust",
-    "regInsideMoment": "reg_inside_moment",
-    "nonMonotoneInterval": "non_monotone_interval",
-    "innerOptimizer": "inner",
-    "syncIter": "sync_iter",
-    "blockMomentum": "block_momentum",
-    "blockLr": "block_lr",
-    "bmufVariant": "variant",
-    "kfacMethod": "method",
-    "damping": "damping",
-    "klClip": "kl_clip",
-    "factorDecay": "factor_decay",
-    "facUpdateFreq": "fac_update_freq",
-    "kfacUpdateFreq": "kfac_update_freq",
-}
+
+class _Option(Param[Any]):
+    """A Param for an optimizer's option, which by default has the same name in snake case."""
+
+    def __init__(
+        self, name: str, converter: Callable[[Any], Any], doc: str, option: str | None = None
+    ) -> None:
+        self.option = option or re.sub("([A-Z])", r"_\1", name).lower()
+        takers = (taker for taker in OPTIMIZER_NAMES if self.option in default_options(taker))
+        super().__init__(Params._dummy(), name, f"{doc} For {', '.join(takers)}.", converter)
 
 
 def _plain_dict(value: Any) -> dict[str, Any]:
@@ -41,53 +32,51 @@ def _plain_dict(value: Any) -> dict[str, Any]:
 
 
 class OptimizerParams(Params):
-    optimizer = declare(
-        "optimizer", To.toString, "sgd, adamw, lars, novograd, ntasgd, bmuf or kfac."
-    )
+    optimizer = declare("optimizer", To.toString, f"One of {', '.join(OPTIMIZER_NAMES)}.")
     getOptimizer, setOptimizer = accessors(optimizer)
-    lr = declare("lr", To.toFloat, "The learning rate.")
+    lr = _Option("lr", To.toFloat, "The learning rate.")
     getLr, setLr = accessors(lr)
-    momentum = declare("momentum", To.toFloat, "SGD, LARS, NT-ASGD: the momentum.")
+    momentum = _Option("momentum", To.toFloat, "The momentum.")
     getMomentum, setMomentum = accessors(momentum)
-    weightDecay = declare("weightDecay", To.toFloat, "The weight decay.")
+    weightDecay = _Option("weightDecay", To.toFloat, "The weight decay.")
     getWeightDecay, setWeightDecay = accessors(weightDecay)
-    betas = declare("betas", To.toListFloat, "AdamW, NovoGrad: the decay of the two moments.")
+    betas = _Option("betas", To.toListFloat, "The decay of the two moments.")
     getBetas, setBetas = accessors(betas)
-    eps = declare("eps", To.toFloat, "AdamW, NovoGrad: added to the denominator.")
+    eps = _Option("eps", To.toFloat, "Added to the denominator.")
     getEps, setEps = accessors(eps)
-    trust = declare("trust", To.toFloat, "LARS: the trust coefficient.")
+    trust = _Option("trust", To.toFloat, "The trust coefficient.")
     getTrust, setTrust = accessors(trust)
-    regInsideMoment = declare(
-        "regInsideMoment", To.toBoolean, "NovoGrad: decay weights inside the moment."
+    regInsideMoment = _Option(
+        "regInsideMoment", To.toBoolean, "Whether to decay weights inside the moment."
     )
     getRegInsideMoment, setRegInsideMoment = accessors(regInsideMoment)
-    nonMonotoneInterval = declare(
-        "nonMonotoneInterval", To.toInt, "NT-ASGD: the trigger's n, in epochs."
-    )
+    nonMonotoneInterval = _Option("nonMonotoneInterval", To.toInt, "The trigger's n, in epochs.")
     getNonMonotoneInterval, setNonMonotoneInterval = accessors(nonMonotoneInterval)
-    innerOptimizer = declare(
-        "innerOptimizer", To.toString, "BMUF, K-FAC: what steps; sgd if unset."
+    innerOptimizer = _Option(
+        "innerOptimizer", To.toString, "What steps; sgd if unset.", option="inner"
     )
     getInnerOptimizer, setInnerOptimizer = accessors(innerOptimizer)
-    syncIter = declare("syncIter", To.toInt, "BMUF: the local steps in a block.")
+    syncIter = _Option("syncIter", To.toInt, "The local steps in a block.")
     getSyncIter, setSyncIter = accessors(syncIter)
-    blockMomentum = declare("blockMomentum", To.toFloat, "BMUF: 1 - 1/numWorkers if unset.")
+    blockMomentum = _Option("blockMomentum", To.toFloat, "1 - 1/numWorkers if unset.")
     getBlockMomentum, setBlockMomentum = accessors(blockMomentum)
-    blockLr = declare("blockLr", To.toFloat, "BMUF: the block learning rate.")
+    blockLr = _Option("blockLr", To.toFloat, "The block learning rate.")
     getBlockLr, setBlockLr = accessors(blockLr)
-    bmufVariant = declare("bmufVariant", To.toString, "BMUF: nesterov, classic or fairseq.")
+    bmufVariant = _Option(
+        "bmufVariant", To.toString, "nesterov, classic or fairseq.", option="variant"
+    )
     getBmufVariant, setBmufVariant = accessors(bmufVariant)
-    kfacMethod = declare("kfacMethod", To.toString, "K-FAC: eigen or inverse.")
+    kfacMethod = _Option("kfacMethod", To.toString, "eigen or inverse.", option="method")
     getKfacMethod, setKfacMethod = accessors(kfacMethod)
-    damping = declare("damping", To.toFloat, "K-FAC: the damping of the factors.")
+    damping = _Option("damping", To.toFloat, "The damping of the factors.")
     getDamping, setDamping = accessors(damping)
-    klClip = declare("klClip", To.toFloat, "K-FAC: the bound on the size of an update.")
+    klClip = _Option("klClip", To.toFloat, "The bound on the size of an update.")
     getKlClip, setKlClip = accessors(klClip)
-    factorDecay = declare("factorDecay", To.toFloat, "K-FAC: the weight of the old factors.")
+    factorDecay = _Option("factorDecay", To.toFloat, "The weight of the old factors.")
     getFactorDecay, setFactorDecay = accessors(factorDecay)
-    facUpdateFreq = declare("facUpdateFreq", To.toInt, "K-FAC: steps between factor updates.")
+    facUpdateFreq = _Option("facUpdateFreq", To.toInt, "Steps between factor updates.")
     getFacUpdateFreq, setFacUpdateFreq = accessors(facUpdateFreq)
-    kfacUpdateFreq = declare("kfacUpdateFreq", To.toInt, "K-FAC: steps between decompositions.")
+    kfacUpdateFreq = _Option("kfacUpdateFreq", To.toInt, "Steps between decompositions.")
     getKfacUpdateFreq, setKfacUpdateFreq = accessors(kfacUpdateFreq)
     optimizerOptions = declare("optimizerOptions", _plain_dict, "Other options, by Python name.")
     getOptimizerOptions, setOptimizerOptions = accessors(optimizerOptions)
@@ -98,9 +87,11 @@ class OptimizerParams(Params):
 
     def _optimization(self, module: nn.Module) -> Optimization:
         options = dict(self.getOptimizerOptions() or {})
-        for name, option in _OPTION_OF_PARAM.items():
-            if (value := value_of(self, name)) is not None:
-                if option in options:
-                    raise ValueError(f"{name} is set twice: as a Param, and in optimizerOptions")
-                options[option] = value
+        for param in self.params:
+            if isinstance(param, _Option) and (value := value_of(self, param.name)) is not None:
+                if param.option in options:
+                    raise ValueError(
+                        f"{param.name} is set twice: as a Param, and in optimizerOptions"
+                    )
+                options[param.option] = value
         return make_optimizer(self.getOptimizer(), module, **options)

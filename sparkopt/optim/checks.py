@@ -1,7 +1,7 @@
 """Argument checks that name the bad value, and that NaN cannot slip through."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -20,6 +20,13 @@ def require_number(
         if above and below:
             return
     raise ValueError(f"{name} must be a number in {ends[0]}{low}, {high}{ends[1]}, not {value!r}")
+
+
+def require_betas(betas: Any) -> None:
+    if not isinstance(betas, Sequence) or len(betas) != 2:
+        raise ValueError(f"betas must be a pair of numbers, not {betas!r}")
+    for index, beta in enumerate(betas):
+        require_number(f"betas[{index}]", beta, 0, 1)
 
 
 def require_integer(name: str, value: Any, minimum: int) -> None:

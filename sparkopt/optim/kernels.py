@@ -1,4 +1,4 @@
-"""The passes over memory that LARS and NovoGrad share. None of them waits for a device.
+"""The passes over memory that the layer-wise optimizers share. None waits for a device.
 
 Each takes tensors of one device and dtype. An accelerator is limited by kernel launches and gets
 multi-tensor operations. A CPU is limited by memory, so there a tensor is finished while it is
@@ -40,6 +40,16 @@ def largest_magnitudes(tensors: Sequence[Tensor]) -> Tensor:
     return largest.to(wide(largest.dtype))
 
 
+def add_scaled(targets: list[Tensor], sources: list[Tensor], scale: Scale) -> None:
+    """target ← target + scale·source."""
+    if isinstance(scale, Tensor):
+        # With a dimension, a float32 scale promotes the product. Without one it would be rounded
+        # to the tensor's dtype, where 1e5 is infinite in float16 and 1e-8 is zero.
+        torch._foreach_addcmul_(torch.atleast_1d(targets), sources, scale.split(1))
+    elif scale:
+        torch._foreach_add_(targets, sources, alpha=scale)
+
+
 def momentum_update(
     params: list[Tensor],
     grads: list[Tensor],
@@ -61,11 +71,11 @@ def momentum_update(
         return
 
     torch._foreach_mul_(moments, momentum)
-    _add_scaled(moments, grads, grad_scale)
-    _add_scaled(moments, params, weight_scale)
+    add_scaled(moments, grads, grad_scale)
+    add_scaled(moments, params, weight_scale)
     if shrink != 1:
         torch._foreach_mul_(params, shrink)
-    _add_scaled(params, moments, step_scale)
+    add_scaled(params, moments, step_scale)
 
 
 def _update_on_cpu(
@@ -111,12 +121,3 @@ def _update_on_cpu(
 
 def _each(scale: Scale, count: int) -> list[float]:
     return scale.tolist() if isinstance(scale, Tensor) else [scale] * count
-
-
-def _add_scaled(targets: list[Tensor], sources: list[Tensor], scale: Scale) -> None:
-    if isinstance(scale, Tensor):
-        # With a dimension, a float32 scale promotes the product. Without one it would be rounded
-        # to the tensor's dtype, where 1e5 is infinite in float16 and 1e-8 is zero.
-        torch._foreach_addcmul_(torch.atleast_1d(targets), sources, scale.split(1))
-    elif scale:
-        torch._foreach_add_(targets, sources, alpha=scale)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sparkopt.optim.checks import require_number
 from sparkopt.optim.kernels import momentum_update, squared_norms
-from sparkopt.optim.layerwise import LayerwiseOptimizer, Statistics
+from sparkopt.optim.layerwise import Group, LayerwiseOptimizer, Statistics
 
 
 class _Options(NamedTuple):
@@ -52,7 +52,6 @@ class LARS(LayerwiseOptimizer):
             "shared_norm": shared_norm,
             "zero_weight_scale": zero_weight_scale,
         }
-        self._check_options(defaults)
         super().__init__(params, defaults)
 
     @classmethod
@@ -72,8 +71,8 @@ class LARS(LayerwiseOptimizer):
     @torch.no_grad()
     def measure(self) -> Statistics:
         """Two sums for each layer: ‖g‖² and ‖w‖²."""
-        statistics = self._zeros(sums=2, maxima=0)
-        for bucket in self._buckets():
+        statistics = self.new_statistics(sums=2)
+        for bucket in self.buckets(self._options_of):
             squares = torch.stack([squared_norms(bucket.grads), squared_norms(bucket.params)], 1)
             bucket.add_to(statistics.sums, squares)
         return statistics
@@ -81,8 +80,8 @@ class LARS(LayerwiseOptimizer):
     @torch.no_grad()
     def apply(self, totals: Statistics) -> None:
         norms = totals.sums.sqrt()
-        for bucket in self._buckets():
-            options: _Options = bucket.options
+        for bucket in self.buckets(self._options_of):
+            options = bucket.options
             grad_norm, weight_norm = bucket.read(norms).unbind(1)
             scale = (grad_norm + options.weight_decay * weight_norm) / weight_norm
             scale = scale.nan_to_num(nan=1.0, posinf=options.zero_weight_scale)
@@ -90,18 +89,18 @@ class LARS(LayerwiseOptimizer):
             momentum_update(
                 bucket.params,
                 bucket.grads,
-                self._moments(bucket, "momentum_buffer"),
+                bucket.moments("momentum_buffer"),
                 momentum=options.momentum,
                 grad_scale=rate,
                 weight_scale=rate * options.weight_decay if options.weight_decay else 0.0,
             )
 
-    def _options_of(self, group: dict[str, Any], param: Tensor) -> _Options:
-        rate = group["trust"] * float(group["lr"])
-        return _Options(rate, group["momentum"], group["weight_decay"], group["zero_weight_scale"])
-
-    def _check_options(self, group: dict[str, Any]) -> None:
+    def check_options(self, group: Group) -> None:
         for name in ("lr", "momentum", "weight_decay"):
             require_number(name, group[name])
         require_number("trust", group["trust"], 0, 1, "(]")
         require_number("zero_weight_scale", group["zero_weight_scale"], ends="()")
+
+    def _options_of(self, group: Group, param: Tensor) -> _Options:
+        rate = group["trust"] * float(group["lr"])
+        return _Options(rate, group["momentum"], group["weight_decay"], group["zero_weight_scale"])

@@ -1,58 +1,81 @@
-"""Optimizers for callers that have only a name and plain values: configs and Spark ML Params."""
+"""Optimizers for callers that have only a name and plain values: configs and Spark ML Params.
 
-from __future__ import annotations
+A row in `OPTIMIZERS` gives a class to the job, the estimators and the shared tests. Its options,
+their defaults and their types are read from its constructor.
+"""
 
 import difflib
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
+from torch.optim import SGD, AdamW, Optimizer
 
-from sparkopt.optim import BMUF, KFAC, LARS, NTASGD, NovoGrad
-
-_PLAIN: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "sgd": torch.optim.SGD,
-    "adamw": torch.optim.AdamW,
-    "lars": LARS,
-    "novograd": NovoGrad,
-    "ntasgd": NTASGD,
-}
-_WRAPPERS: dict[str, Callable[..., Any]] = {"bmuf": BMUF, "kfac": KFAC}
-_NOT_OPTIONS = {"params", "model", "optimizer", "process_group", "buffers", "shared_norm"}
-
-OPTIMIZER_NAMES = (*_PLAIN, *_WRAPPERS)
+from sparkopt.optim import BMUF, KFAC, LAMB, LARS, NTASGD, NovoGrad
 
 
 class Optimization(NamedTuple):
     """What `Trainer` takes as `optimizer` and `preconditioner`."""
 
-    optimizer: torch.optim.Optimizer
+    optimizer: Optimizer
     preconditioner: KFAC | None = None
+
+
+class Wrapper(NamedTuple):
+    """An algorithm that leaves the steps to an inner optimizer."""
+
+    kind: type[Optimizer]
+    build: Callable[[nn.Module, Optimizer, Mapping[str, Any]], Optimization]
+
+
+def _bmuf(model: nn.Module, inner: Optimizer, options: Mapping[str, Any]) -> Optimization:
+    return Optimization(BMUF(inner, **options))
+
+
+def _kfac(model: nn.Module, inner: Optimizer, options: Mapping[str, Any]) -> Optimization:
+    return Optimization(inner, KFAC(model, lr=inner.defaults["lr"], **options))
+
+
+OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
+    "sgd": SGD,
+    "adamw": AdamW,
+    "lars": LARS,
+    "lamb": LAMB,
+    "novograd": NovoGrad,
+    "ntasgd": NTASGD,
+}
+WRAPPERS = {"bmuf": Wrapper(BMUF, _bmuf), "kfac": Wrapper(KFAC, _kfac)}
+OPTIMIZER_NAMES = (*OPTIMIZERS, *WRAPPERS)
+
+_NOT_OPTIONS = {"params", "model", "optimizer", "process_group", "buffers", "shared_norm"}
 
 
 def make_optimizer(name: str, model: nn.Module, /, **options: Any) -> Optimization:
     """Build the optimizer called `name`, with its class's defaults for the options not given.
 
-    "bmuf" and "kfac" wrap the optimizer named by the option `inner`, "sgd" unless given. They take
-    their own options and pass the others on, so `lr` is always the rate of the steps taken.
+    A wrapper goes around the optimizer named by the option `inner`. It takes its own options and
+    passes the others on, so `lr` is always the rate of the steps taken.
     """
     check_name(name, OPTIMIZER_NAMES, "optimizer")
-    if name in _PLAIN:
-        _check_options(name, options, _defaults(_PLAIN[name]))
-        return Optimization(_make_plain(name, model, options))
+    defaults = default_options(name)
+    if name in OPTIMIZERS:
+        _check_options(name, options, defaults)
+        return Optimization(_build(OPTIMIZERS[name], model, options))
 
-    inner_name = options.pop("inner", "sgd")
-    check_name(inner_name, _PLAIN, "inner optimizer")
-    inner_defaults = _defaults(_PLAIN[inner_name])
-    known = {**_defaults(_WRAPPERS[name]), **inner_defaults, "inner": inner_name}
-    _check_options(name, options, known)
+    inner_name = options.pop("inner", defaults["inner"])
+    check_name(inner_name, OPTIMIZERS, "inner optimizer")
+    inner_defaults = default_options(inner_name)
+    _check_options(name, options, defaults | inner_defaults)
     passed_on = {key: options.pop(key) for key in inner_defaults if key in options}
-    inner = _make_plain(inner_name, model, passed_on)
-    if name == "bmuf":
-        return Optimization(BMUF(inner, **options))
-    return Optimization(inner, KFAC(model, lr=inner.defaults["lr"], **options))
+    return WRAPPERS[name].build(model, _build(OPTIMIZERS[inner_name], model, passed_on), options)
+
+
+def default_options(name: str) -> dict[str, Any]:
+    """The options of the optimizer called `name`, without those that a wrapper passes on."""
+    if name in WRAPPERS:
+        return _defaults(WRAPPERS[name].kind) | {"inner": "sgd"}
+    return _defaults(OPTIMIZERS[name])
 
 
 def check_name(name: object, known: Iterable[str], what: str) -> None:
@@ -67,11 +90,11 @@ def check_name(name: object, known: Iterable[str], what: str) -> None:
     raise ValueError(f"unknown {what} {name!r}: choose from {', '.join(choices) or 'none'}")
 
 
-def _make_plain(name: str, model: nn.Module, options: dict[str, Any]) -> torch.optim.Optimizer:
+def _build(kind: Callable[..., Optimizer], model: nn.Module, options: dict[str, Any]) -> Optimizer:
     options = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
-    if name == "lars":
-        return LARS.for_module(model, **options)
-    return _PLAIN[name](model.parameters(), **options)
+    if hasattr(kind, "for_module"):  # the class has its own way to group a model's parameters
+        return kind.for_module(model, **options)
+    return kind(model.parameters(), **options)
 
 
 def _defaults(constructor: Callable[..., Any]) -> dict[str, Any]:

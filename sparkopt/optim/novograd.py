@@ -1,16 +1,16 @@
 """NovoGrad (Ginsburg et al., arXiv:1905.11286), with the arguments of apex's FusedNovoGrad."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparkopt.optim.checks import require_choice, require_number
+from sparkopt.optim.checks import require_betas, require_choice, require_number
 from sparkopt.optim.kernels import largest_magnitudes, momentum_update, squared_norms
-from sparkopt.optim.layerwise import Bucket, LayerwiseOptimizer, Statistics
+from sparkopt.optim.layerwise import Bucket, Group, LayerwiseOptimizer, Statistics
 from sparkopt.optim.precision import reload_wide, wide, wide_copy
 
 
@@ -72,14 +72,14 @@ class NovoGrad(LayerwiseOptimizer):
             "init_zero": init_zero,
             "set_grad_none": set_grad_none,
         }
-        self._check_options({**defaults, "amsgrad": amsgrad})
+        self.check_options({**defaults, "amsgrad": amsgrad})
         super().__init__(params, defaults)
 
     @torch.no_grad()
     def measure(self) -> Statistics:
         """For each tensor, the sum ‖g‖² or the maximum |g|, as its `norm_type` asks."""
-        statistics = self._zeros(sums=1, maxima=1)
-        for bucket in self._buckets():
+        statistics = self.new_statistics(sums=1, maxima=1)
+        for bucket in self.buckets(self._options_of):
             if bucket.options.norm_type == 2:
                 bucket.add_to(statistics.sums, squared_norms(bucket.grads)[:, None])
             else:
@@ -88,8 +88,8 @@ class NovoGrad(LayerwiseOptimizer):
 
     @torch.no_grad()
     def apply(self, totals: Statistics) -> None:
-        for bucket in self._buckets():
-            options: _Options = bucket.options
+        for bucket in self.buckets(self._options_of):
+            options = bucket.options
             norm = self._advance_norms(bucket, totals)
             lr = options.lr
             if options.bias_correction:
@@ -99,7 +99,7 @@ class NovoGrad(LayerwiseOptimizer):
             inverse = divisor.reciprocal().masked_fill_(divisor == 0, 0)  # possible when eps is 0
             beta3 = 1 - options.beta1 if options.grad_averaging else 1.0
 
-            moments = self._moments(bucket, "exp_avg")
+            moments = bucket.moments("exp_avg")
             update = partial(
                 momentum_update, bucket.params, bucket.grads, moments, momentum=options.beta1
             )
@@ -110,6 +110,14 @@ class NovoGrad(LayerwiseOptimizer):
                 shrink = 1 - options.lr * options.weight_decay
                 update(grad_scale=beta3, shrink=shrink, step_scale=-lr * inverse)
 
+    def check_options(self, group: Group) -> None:
+        if group.get("amsgrad"):
+            raise ValueError("NovoGrad has no AMSGrad variant: leave amsgrad off")
+        for name in ("lr", "eps", "weight_decay"):
+            require_number(name, group[name])
+        require_betas(group["betas"])
+        require_choice("norm_type", group["norm_type"], (2, 0))
+
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         if set_to_none is None:
             set_to_none = self.param_groups[0]["set_grad_none"]
@@ -119,13 +127,13 @@ class NovoGrad(LayerwiseOptimizer):
         super().load_state_dict(state_dict)
         reload_wide(self, state_dict, "grad_norm")
 
-    def _advance_norms(self, bucket: Bucket, totals: Statistics) -> Tensor:
+    def _advance_norms(self, bucket: Bucket[_Options], totals: Statistics) -> Tensor:
         """Count the step, blend this step's norms into the running ones, and return those."""
-        options: _Options = bucket.options
+        options = bucket.options
         euclidean = options.norm_type == 2
         current = bucket.read(totals.sums if euclidean else totals.maxima)[:, 0]
         current = current.to(wide(bucket.params[0].dtype))
-        states = [self.state[param] for param in bucket.params]
+        states = bucket.states
         if options.step == 1:
             blend = current * (1 - options.beta2) if options.init_zero else current
         else:
@@ -143,20 +151,8 @@ class NovoGrad(LayerwiseOptimizer):
             state["step"] = options.step
         return norms
 
-    def _options_of(self, group: dict[str, Any], param: Tensor) -> _Options:
-        step = int(self.state.get(param, {}).get("step", 0)) + 1
+    def _options_of(self, group: Group, param: Tensor) -> _Options:
+        step = int(self.state[param].get("step", 0)) + 1
         beta1, beta2 = group["betas"]
         rest = (group[name] for name in _Options._fields[4:])
         return _Options(step, beta1, beta2, float(group["lr"]), *rest)
-
-    def _check_options(self, group: dict[str, Any]) -> None:
-        if group.get("amsgrad"):
-            raise ValueError("NovoGrad has no AMSGrad variant: leave amsgrad off")
-        for name in ("lr", "eps", "weight_decay"):
-            require_number(name, group[name])
-        betas = group["betas"]
-        if not isinstance(betas, Sequence) or len(betas) != 2:
-            raise ValueError(f"betas must be a pair of numbers, not {betas!r}")
-        for index, beta in enumerate(betas):
-            require_number(f"betas[{index}]", beta, 0, 1)
-        require_choice("norm_type", group["norm_type"], (2, 0))

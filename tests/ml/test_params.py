@@ -3,6 +3,7 @@ from torch import nn
 
 from sparkopt.ml import TorchClassifier, TorchRegressor
 from sparkopt.optim import BMUF, LARS, NTASGD, NovoGrad
+from sparkopt.optim.names import OPTIMIZERS, default_options
 
 
 def optimization(**params):
@@ -34,6 +35,15 @@ def test_params_reach_the_optimizer(kind, params, options):
     optimizer, preconditioner = optimization(**params)
     assert type(optimizer) is kind and preconditioner is None
     assert {name: optimizer.param_groups[0][name] for name in options} == options
+
+
+@pytest.mark.parametrize(("name", "kind"), OPTIMIZERS.items())
+def test_every_row_of_the_table_of_names_is_offered(name, kind):
+    optimizer, _ = optimization(optimizer=name, lr=0.25)
+    assert (type(optimizer), optimizer.defaults["lr"]) == (kind, 0.25)
+    estimator = TorchClassifier()
+    assert name in estimator.explainParam("optimizer")
+    assert (name in estimator.explainParam("betas")) == ("betas" in default_options(name))
 
 
 def test_params_reach_bmuf_and_its_inner_optimizer():

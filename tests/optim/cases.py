@@ -1,4 +1,7 @@
-"""Recorded outputs of upstream implementations. Each file in vectors/ names its source."""
+"""What the tests run over: the table of names, and recorded outputs of upstream implementations.
+
+Each file in vectors/ names its source.
+"""
 
 import json
 from pathlib import Path
@@ -6,6 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 from torch.testing import assert_close
+
+from sparkopt.optim.names import OPTIMIZERS
+
+OURS = {name: kind for name, kind in OPTIMIZERS.items() if kind.__module__.startswith("sparkopt")}
 
 
 def load(*files):

@@ -1,4 +1,4 @@
-"""What torch.optim promises, checked for every optimizer in one table."""
+"""What torch.optim promises, checked for every optimizer in the table of names."""
 
 import copy
 import io
@@ -15,7 +15,9 @@ from torch.optim import SGD, AdamW
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 from torch.testing import assert_close
 
-from sparkopt.optim import BMUF, KFAC, LARS, NTASGD, NovoGrad
+from sparkopt.optim import BMUF, KFAC, LAMB, LARS, NTASGD, NovoGrad
+from sparkopt.optim.names import WRAPPERS, default_options
+from tests.optim.cases import OURS
 
 
 def triggered(params, lr):
@@ -29,9 +31,13 @@ def blocks_of(inner, **options):
     return lambda params, lr: BMUF(inner(params, lr), 0.3, 3, **options)
 
 
+# Every row of the table runs with its defaults, alone and inside BMUF, unless it is named here.
 STEPPERS = {
+    **OURS,
+    **{f"bmuf-{name}": blocks_of(kind) for name, kind in OURS.items()},
     "lars": partial(LARS, momentum=0.9, trust=0.2),
     "lars-shared": partial(LARS, shared_norm=True),
+    "lamb-unadapted": partial(LAMB, adapt=False),
     "novograd": partial(NovoGrad, weight_decay=0.01, bias_correction=False),
     "novograd-paper": partial(NovoGrad, reg_inside_moment=True, bias_correction=False),
     "novograd-max": partial(NovoGrad, norm_type=0, init_zero=True),
@@ -220,39 +226,47 @@ def test_a_round_trip_continues_identically(name, round_trip, dtype, steps_befor
     assert_close(optimizer.state_dict()["state"], resumed.state_dict()["state"], rtol=0, atol=0)
 
 
-CONSTRUCTORS = {
-    LARS: lambda model, **options: LARS(model.parameters(), **options),
-    NovoGrad: lambda model, **options: NovoGrad(model.parameters(), **options),
-    NTASGD: lambda model, **options: NTASGD(model.parameters(), **options),
-    BMUF: lambda model, **options: BMUF(SGD(model.parameters(), 0.1), **options),
-    KFAC: KFAC,
-}
+def construct(name, **options):
+    model = network()
+    if name == "bmuf":
+        return BMUF(SGD(model.parameters(), 0.1), **options)
+    return KFAC(model, **options) if name == "kfac" else OURS[name](model.parameters(), **options)
+
+
+BAD_BETAS = [(1, 0.9), (0.9, -0.1), (0.9, math.nan), (0.9,)]
 INVALID = {
-    LARS: {"lr": [-1], "trust": [0, 1.1], "momentum": [-1], "weight_decay": [-1, math.inf]}
+    "lars": {"lr": [-1], "trust": [0, 1.1], "momentum": [-1], "weight_decay": [-1, math.inf]}
     | {"zero_weight_scale": [0]},
-    NovoGrad: {"lr": [-1], "eps": [-1], "weight_decay": [-1], "norm_type": [1], "amsgrad": [True]}
-    | {"betas": [(1, 0.9), (0.9, -0.1), (0.9, math.nan), (0.9,)]},
-    NTASGD: {"lr": [-1], "momentum": [-1], "weight_decay": [-1], "dampening": []}
+    "lamb": {"lr": [-1], "betas": BAD_BETAS, "eps": [0], "weight_decay": [-1], "adapt": []},
+    "novograd": {"lr": [-1], "eps": [-1], "weight_decay": [-1], "norm_type": [1], "amsgrad": [True]}
+    | {"betas": BAD_BETAS},
+    "ntasgd": {"lr": [-1], "momentum": [-1], "weight_decay": [-1], "dampening": []}
     | {"non_monotone_interval": [-1, 1.5]},
-    BMUF: {"block_momentum": [-0.1, 1], "sync_iter": [0, 2.5, True], "block_lr": [0]}
+    "bmuf": {"block_momentum": [-0.1, 1], "sync_iter": [0, 2.5, True], "block_lr": [0]}
     | {"variant": [], "warmup_iterations": [-1]},
-    KFAC: {"lr": [-1], "method": [], "factor_decay": [0, 1.1], "damping": [0], "kl_clip": [0]}
+    "kfac": {"lr": [-1], "method": [], "factor_decay": [0, 1.1], "damping": [0], "kl_clip": [0]}
     | {"fac_update_freq": [0], "kfac_update_freq": [0], "diag_blocks": [0], "diag_warmup": [-1]}
     | {"sparse_ratio": [0, 2], "exclude_parts": [], "gradient_clip": [], "factor_init": []}
     | {"max_factor_size": [0], "distribute_layer_factors": []},
 }
 
 
-@pytest.mark.parametrize(
-    ("kind", "option"), [(kind, option) for kind in INVALID for option in INVALID[kind]]
-)
-def test_a_bad_argument_is_named(kind, option):
-    for value in [*INVALID[kind][option], math.nan, "wrong"]:
+def checked_options():
+    """Every numeric option of every row, and the others that INVALID lists."""
+    for name in [*OURS, *WRAPPERS]:
+        numeric = {key: [] for key, v in default_options(name).items() if type(v) in (int, float)}
+        for option, values in (numeric | INVALID.get(name, {})).items():
+            yield pytest.param(name, option, values, id=f"{name}-{option}")
+
+
+@pytest.mark.parametrize(("name", "option", "values"), list(checked_options()))
+def test_a_bad_argument_is_named(name, option, values):
+    for value in [*values, math.nan, "wrong"]:
         with pytest.raises(ValueError, match=option):
-            CONSTRUCTORS[kind](network(), **{option: value})
+            construct(name, **{option: value})
 
 
-@pytest.mark.parametrize("name", ["lars", "novograd", "ntasgd"])
+@pytest.mark.parametrize("name", OURS)
 def test_a_bad_option_in_a_group_is_refused(name):
     with pytest.raises(ValueError, match="lr"):
         STEPPERS[name]([{"params": network().parameters(), "lr": math.nan}], 0.1)

@@ -1,4 +1,4 @@
-"""LARS and NovoGrad across shards, dtypes and devices."""
+"""The layer-wise optimizers across shards, dtypes and devices."""
 
 import random
 from functools import partial
@@ -8,10 +8,17 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from sparkopt.optim import LARS, NovoGrad
-from sparkopt.optim.layerwise import Statistics
+from sparkopt.optim import LAMB, LARS, LayerwiseOptimizer, NovoGrad, Statistics
+from tests.optim.cases import OURS
 
+# Every layer-wise row of the table runs with its defaults, unless it is named here.
 OPTIMIZERS = {
+    **{
+        name: partial(kind, lr=0.1)
+        for name, kind in OURS.items()
+        if issubclass(kind, LayerwiseOptimizer)
+    },
+    "lamb-unadapted": partial(LAMB, lr=0.1, adapt=False),
     "lars": partial(LARS, lr=0.1, weight_decay=0.05),
     "lars-shared": partial(LARS, lr=0.1, weight_decay=0.05, shared_norm=True),
     "lars-bare": partial(LARS, lr=0.1, momentum=0, weight_decay=0),

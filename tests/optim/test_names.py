@@ -1,9 +1,9 @@
 import pytest
 from torch import nn
-from torch.optim import SGD, AdamW
+from torch.optim import AdamW
 
-from sparkopt.optim import BMUF, LARS, NTASGD, NovoGrad
-from sparkopt.optim.names import make_optimizer
+from sparkopt.optim import BMUF, LARS
+from sparkopt.optim.names import OPTIMIZERS, make_optimizer
 
 
 @pytest.fixture
@@ -11,10 +11,7 @@ def model():
     return nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1))
 
 
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [("sgd", SGD), ("adamw", AdamW), ("lars", LARS), ("novograd", NovoGrad), ("ntasgd", NTASGD)],
-)
+@pytest.mark.parametrize(("name", "kind"), OPTIMIZERS.items())
 def test_a_name_gives_its_class(name, kind, model):
     optimizer, preconditioner = make_optimizer(name, model, lr=0.25)
     assert (type(optimizer), preconditioner) == (kind, None)
