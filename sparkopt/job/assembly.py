@@ -15,12 +15,12 @@ from sparkopt import reporting
 from sparkopt.job import objectives, plan
 from sparkopt.job.config import Config, EarlyStoppingConfig
 from sparkopt.job.models import resolve_model
-from sparkopt.job.preparation.split import Examples
-from sparkopt.job.preparation.target import Target
 from sparkopt.job.schedules import make_scheduler
 from sparkopt.job.user_code import load_function
 from sparkopt.optim import KFAC, KFACScheduler
 from sparkopt.optim.names import check_name, make_optimizer
+from sparkopt.tables.preparation.split import Examples
+from sparkopt.tables.preparation.target import Target
 
 
 def check_config(config: Config) -> None:

@@ -59,8 +59,8 @@ def _predict(args: argparse.Namespace) -> None:
 def _inspect(args: argparse.Namespace) -> None:
     from sparkopt.job.config import ReadConfig
     from sparkopt.job.parsing import load_config
-    from sparkopt.job.reading import read_table
     from sparkopt.job.session import spark_session
+    from sparkopt.tables import read_table
 
     read = load_config(ReadConfig, None, args.set).read
     with spark_session() as spark:

@@ -5,48 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from sparkopt.job.reading import ReadOptions
-
-Task = Literal["classification", "regression", "language"]
-
-
-@dataclass(frozen=True)
-class DataConfig:
-    path: str | None = None
-    validation: str | None = None
-    validation_fraction: float = 0.2
-    task: Task | None = None
-    label: str | None = None
-    weight: str | None = None
-    features: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
-    categorical: tuple[str, ...] = ()
-    numeric: tuple[str, ...] = ()
-    fill: Literal["mean", "median"] = "mean"
-    standardize: bool = True
-    standardize_label: bool = True
-    max_columns: int = 5_000
-    max_width: int = 1_000_000
-    max_categories: int = 100_000
-    max_classes: int = 100_000
-
-    def __post_init__(self) -> None:
-        if not 0 < self.validation_fraction < 1:
-            raise ValueError(
-                f"data.validation_fraction must lie between 0 and 1, not {self.validation_fraction}"
-            )
-        _check_positive(self, "data", "max_columns", "max_width", "max_categories", "max_classes")
-
-
-@dataclass(frozen=True)
-class TextConfig:
-    vocabulary_size: int = 10_000
-    sequence_length: int = 35
-    max_tokens: int | None = None
-    max_validation_tokens: int | None = None
-
-    def __post_init__(self) -> None:
-        _check_positive(self, "text", *vars(self))
+from sparkopt.tables import ReadOptions
+from sparkopt.tables.preparation.options import DataConfig, TextConfig, check_positive
 
 
 @dataclass(frozen=True)
@@ -71,7 +31,7 @@ class ScheduleConfig:
     def __post_init__(self) -> None:
         if not self.warmup_epochs >= 0:
             raise ValueError(f"schedule.warmup_epochs must be 0 or more, not {self.warmup_epochs}")
-        _check_positive(self, "schedule", "power")
+        check_positive(self, "schedule", "power")
         if self.power is not None and self.name != "poly":
             raise ValueError('schedule.power needs schedule.name = "poly"')
 
@@ -117,7 +77,7 @@ class TrainerConfig:
     progress: bool = True
 
     def __post_init__(self) -> None:
-        _check_positive(self, "trainer", "epochs", "batch_size", "num_workers", "min_workers")
+        check_positive(self, "trainer", "epochs", "batch_size", "num_workers", "min_workers")
 
 
 @dataclass(frozen=True)
@@ -166,10 +126,3 @@ def changed_keys(table: Any) -> list[str]:
     """The keys of a table that differ from their defaults."""
     defaults = vars(type(table)())
     return [key for key, value in vars(table).items() if value != defaults[key]]
-
-
-def _check_positive(table: object, table_name: str, *keys: str) -> None:
-    for key in keys:
-        value = getattr(table, key)
-        if value is not None and not value > 0:
-            raise ValueError(f"{table_name}.{key} must be above 0, not {value}")

@@ -11,17 +11,17 @@ from torch import Tensor, nn
 
 from sparkopt import predict as add_outputs
 from sparkopt.checkpoint.storage import Folder, local_path
+from sparkopt.job.console import read_source, say
 from sparkopt.job.output import check_predictions_folder, write_predictions
-from sparkopt.job.preparation.columns import quoted, unused_name
-from sparkopt.job.preparation.table import TablePreparation
-from sparkopt.job.preparation.target import add_likeliest
-from sparkopt.job.preparation.text import TextPreparation
-from sparkopt.job.reading import ReadOptions
-from sparkopt.job.reading.names import counted
 from sparkopt.job.session import spark_session
-from sparkopt.job.sources import read_source, say
 from sparkopt.job.stored import load_model
 from sparkopt.job.user_code import load_function
+from sparkopt.tables import ReadOptions
+from sparkopt.tables.names import counted
+from sparkopt.tables.preparation.columns import quoted, unused_name
+from sparkopt.tables.preparation.table import TablePreparation
+from sparkopt.tables.preparation.target import add_likeliest
+from sparkopt.tables.preparation.text import TextPreparation
 
 
 def predict(

@@ -15,8 +15,8 @@ from sparkopt.checkpoint.storage import Folder
 from sparkopt.errors import DataError
 from sparkopt.job.models import Architecture
 from sparkopt.job.parsing import convert
-from sparkopt.job.preparation.table import TablePreparation
-from sparkopt.job.preparation.text import TextPreparation
+from sparkopt.tables.preparation.table import TablePreparation
+from sparkopt.tables.preparation.text import TextPreparation
 
 FORMAT_VERSION = 1
 _DESCRIPTION, _WEIGHTS = "model.json", "model.safetensors"

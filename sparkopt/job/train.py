@@ -16,16 +16,16 @@ from sparkopt.cluster.resources import context_of
 from sparkopt.job import fashion_mnist, plan
 from sparkopt.job.assembly import check_config, trainer_arguments
 from sparkopt.job.config import Config, ModelConfig
+from sparkopt.job.console import read_source, say
 from sparkopt.job.models import Architecture, resolve_model
 from sparkopt.job.output import TENSORBOARD, RunFolder, fresh_run_path
-from sparkopt.job.preparation.fitting import prepare_table
-from sparkopt.job.preparation.split import Examples
-from sparkopt.job.preparation.table import TablePreparation
-from sparkopt.job.preparation.text import TextPreparation, prepare_text
 from sparkopt.job.session import spark_session
-from sparkopt.job.sources import read_source, say
 from sparkopt.job.stored import StoredModel
 from sparkopt.optim import NTASGD
+from sparkopt.tables.preparation.fitting import prepare_table
+from sparkopt.tables.preparation.split import Examples
+from sparkopt.tables.preparation.table import TablePreparation
+from sparkopt.tables.preparation.text import TextPreparation, prepare_text
 
 _VALIDATION_ARGUMENTS = {
     *("model", "loss", "features", "label", "weight", "transform", "on_invalid"),
@@ -61,18 +61,19 @@ def train(config: Config, *, overwrite: bool = False) -> dict[str, Any]:
             summary |= _compare_with_iterate(trainer.optimizer, result, examples, arguments)
         summary["seconds"] = round(time.monotonic() - started, 1)
         run.write(files, result, summary | {"config": asdict(planned)})
-    say(_closing_line(summary), f"Saved to {run.folder}")
+    say(f"Saved to {run.folder}", _closing_line(summary))
     return summary
 
 
 def _prepare(
     spark: SparkSession, config: Config, caches: ExitStack
 ) -> tuple[StoredModel, Examples]:
-    data = config.data
+    data, seed, transform = config.data, config.trainer.seed, config.trainer.transform
     preparation: TablePreparation | TextPreparation
     types: dict[str, str] = {}
     if data.task == "language" and data.path:
-        preparation, examples = caches.enter_context(prepare_text(spark, data.path, config))
+        preparing = prepare_text(spark, data.path, data, config.text, seed=seed)
+        preparation, examples = caches.enter_context(preparing)
     else:
         if data.path is None:
             say("No data was named: training on the bundled cut of Fashion-MNIST")
@@ -83,13 +84,14 @@ def _prepare(
         validation = None
         if data.validation:
             validation, _ = read_source(spark, data.validation, config.read, types)
-        preparation, examples = caches.enter_context(prepare_table(frame, validation, config))
+        preparation, examples = caches.enter_context(
+            prepare_table(frame, validation, data, seed=seed, has_transform=bool(transform))
+        )
 
     name = plan.model_name(config)
     options = plan.model_options(config, examples.training_rows, preparation.input_shape)
     _, options = resolve_model(name, options)
     architecture = Architecture(name, options, preparation.input_shape, preparation.outputs)
-    transform = config.trainer.transform
     if isinstance(preparation, TextPreparation):
         return StoredModel(architecture, text=preparation, transform=transform), examples
     types = {f.name: types[f.name] for f in preparation.features if f.name in types}

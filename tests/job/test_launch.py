@@ -31,7 +31,8 @@ def test_the_bundled_cut_trains_from_a_zip_on_separate_executors(tmp_path):
     summary = json.loads((tmp_path / "runs/sample/summary.json").read_text())
     assert summary["rows"] == 4000
     assert summary["val_accuracy"] > 0.8
-    assert f"Validation accuracy {summary['val_accuracy']:.4f}" in done.stdout
+    last_line = done.stdout.splitlines()[-1]
+    assert last_line.startswith(f"Validation accuracy {summary['val_accuracy']:.4f}")
 
 
 def test_a_misspelt_column_shows_no_java(tmp_path):

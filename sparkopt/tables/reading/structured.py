@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from sparkopt.errors import DataError
-from sparkopt.job.reading import sql
-from sparkopt.job.reading.census import DATA, EMPTY, MALFORMED, Census, Rows, take_census
-from sparkopt.job.reading.columns import family_of
-from sparkopt.job.reading.encoding import UTF_8, Encoding, detect_encoding
-from sparkopt.job.reading.files import Source, parquet_schema, read_head
-from sparkopt.job.reading.names import check_width, counted, find_duplicate, fold, shown, tidy
-from sparkopt.job.reading.options import ReadOptions, plain_type, setting
+from sparkopt.tables.names import check_width, counted, find_duplicate, fold, shown, tidy
+from sparkopt.tables.reading import sql
+from sparkopt.tables.reading.columns import family_of
+from sparkopt.tables.reading.encoding import UTF_8, Encoding, detect_encoding
+from sparkopt.tables.reading.files import Location, parquet_schema, read_head
+from sparkopt.tables.reading.options import ReadOptions, plain_type, setting
+from sparkopt.tables.reading.profile import DATA, EMPTY, MALFORMED, Profile, RawRows, profile_rows
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -23,28 +23,30 @@ _CORRUPT = "_corrupt_record"
 _ONE_PER_LINE = "write one record per line, or one array of records"
 
 
-def read_typed(spark: SparkSession, source: Source, options: ReadOptions) -> tuple[Rows, Census]:
+def read_typed(
+    spark: SparkSession, location: Location, options: ReadOptions
+) -> tuple[RawRows, Profile]:
     """Columns keep their types, unless `read.types` asks for another kind of value."""
-    if source.format == "table":
-        frame = source.reader(spark, options).table(source.path)
+    if location.format == "table":
+        frame = location.reader(spark, options).table(location.path)
         note = "A table of the catalog."
     else:
         # Without merging, a column that the first file lacks would vanish.
-        merge = {"mergeSchema": True} if source.format in ("parquet", "orc") else {}
+        merge = {"mergeSchema": True} if location.format in ("parquet", "orc") else {}
         try:
-            frame = source.reader(spark, options, **merge).load(source.paths())
+            frame = location.reader(spark, options, **merge).load(location.paths())
         except Exception as error:
-            _name_illegal_column(spark, source, error)
+            _name_illegal_column(spark, location, error)
             raise
-        note = f"{source.format.capitalize()}, with its own types."
+        note = f"{location.format.capitalize()}, with its own types."
     rows = _rows(frame, frame.columns, options, note, None)
-    return rows, take_census(rows, options) if rows.text else Census(taken=False)
+    return rows, profile_rows(rows, options) if rows.text else Profile(taken=False)
 
 
-def _name_illegal_column(spark: SparkSession, source: Source, error: Exception) -> None:
+def _name_illegal_column(spark: SparkSession, location: Location, error: Exception) -> None:
     """Spark's message about a Parquet type that it lacks does not say which column has it."""
     illegal = re.search(r"Parquet type[\w ]*: \w+ (\(.*?\))\.", str(error))
-    for file in source.files[:100] if illegal else ():
+    for file in location.files[:100] if illegal else ():
         # Top-level fields are indented by two spaces, and a nested one follows its parent.
         for field in re.split(r"\n  (?=\w)", parquet_schema(spark, file)):
             column = re.match(r"\w+ \S+ (.+?)(?: \([A-Z].*\))?(?: = \d+)?(?:;| \{)", field)
@@ -55,28 +57,30 @@ def _name_illegal_column(spark: SparkSession, source: Source, error: Exception) 
                 )
 
 
-def read_json(spark: SparkSession, source: Source, options: ReadOptions) -> tuple[Rows, Census]:
-    head = next(h for file in source.files if (h := read_head(spark, file)).data)
+def read_json(
+    spark: SparkSession, location: Location, options: ReadOptions
+) -> tuple[RawRows, Profile]:
+    head = next(h for file in location.files if (h := read_head(spark, file)).data)
     encoding = detect_encoding(head.data, options.encoding)
     text = encoding.decode(head.data).strip()
     array = text.startswith("[") and not re.match(r"\[.*\]\s*\n\s*\[", text)
     keys = _first_keys(text, array)
 
-    frame = _load_json(spark, source, options, encoding, array)
+    frame = _load_json(spark, location, options, encoding, array)
     if not set(frame.columns) - {_CORRUPT}:
         raise DataError(f"it has no valid JSON records (it starts {shown(text)}): {_ONE_PER_LINE}")
     # Spark sorts the keys; people expect the order of the file.
     names = sorted(set(frame.columns) - {_CORRUPT}, key=lambda n: (keys.get(n, len(keys)), n))
     note = f"{'A JSON array' if array else 'JSON lines'} in {encoding}."
     rows = _rows(frame, names, options, note, encoding)
-    census = take_census(rows, options)
-    if census.count(MALFORMED) and options.malformed != "skip":
+    profile = profile_rows(rows, options)
+    if profile.count(MALFORMED) and options.malformed != "skip":
         raise DataError(
-            f"it has {counted(census.count(MALFORMED), 'record')} of invalid JSON, such as "
-            f"{shown(census.rows[MALFORMED].first)}: leave such records out with "
+            f"it has {counted(profile.count(MALFORMED), 'record')} of invalid JSON, such as "
+            f"{shown(profile.rows[MALFORMED].first)}: leave such records out with "
             f"{setting('malformed', 'skip')}"
         )
-    return rows, census
+    return rows, profile
 
 
 def _first_keys(text: str, array: bool) -> dict[str, int]:
@@ -103,10 +107,10 @@ def _first_keys(text: str, array: bool) -> dict[str, int]:
 
 
 def _load_json(
-    spark: SparkSession, source: Source, options: ReadOptions, encoding: Encoding, array: bool
+    spark: SparkSession, location: Location, options: ReadOptions, encoding: Encoding, array: bool
 ) -> DataFrame:
     settings: dict[str, Any] = {"allowComments": True, "columnNameOfCorruptRecord": _CORRUPT}
-    files = source.paths()
+    files = location.paths()
     if encoding.wide and not array:
         # Only the CSV reader can cut UTF-16 into lines, and only the JVM parses a frame as JSON.
         lines = spark.read.csv(
@@ -114,11 +118,11 @@ def _load_json(
         )
         jvm: Any = spark._jvm
         strings = getattr(lines._jdf, "as")(jvm.org.apache.spark.sql.Encoders.STRING())
-        reader = source.reader(spark, options, **settings)
+        reader = location.reader(spark, options, **settings)
         return reader._df(reader._jreader.json(strings))
     if encoding != UTF_8 and not encoding.wide:
         settings |= {"encoding": encoding.charset} | ({} if array else {"lineSep": "\n"})
-    return source.reader(spark, options, multiLine=array, **settings).load(files)
+    return location.reader(spark, options, multiLine=array, **settings).load(files)
 
 
 def _rows(
@@ -127,7 +131,7 @@ def _rows(
     options: ReadOptions,
     note: str,
     json_encoding: Encoding | None,
-) -> Rows:
+) -> RawRows:
     check_width(len(names))
     if twice := find_duplicate(names):
         raise DataError(f"it has the column {twice!r} twice, ignoring case: rename one")
@@ -155,4 +159,4 @@ def _rows(
         status = sql.case([(valid, status), (remark, f"'{EMPTY}'")], f"'{MALFORMED}'")
     frame = frame.toDF(*(f"_f{i}" for i in range(len(frame.columns))))
     frame = frame.selectExpr(f"{status} as status", f"{raw} as raw", *cells)
-    return Rows(frame, list(map(tidy, names)) if json_encoding else names, text, [note])
+    return RawRows(frame, list(map(tidy, names)) if json_encoding else names, text, [note])

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 
 from sparkopt.errors import DataError
-from sparkopt.job.reading.census import BOOLEANS, MISSING
-from sparkopt.job.reading.dates import is_date
-from sparkopt.job.reading.names import check_width, counted, find_duplicate, fold, shown, tidy
-from sparkopt.job.reading.numbers import is_number
-from sparkopt.job.reading.options import ReadOptions, setting
-from sparkopt.job.reading.records import SPACES, Record, detect_escape, split_records
+from sparkopt.tables.names import check_width, counted, find_duplicate, fold, shown, tidy
+from sparkopt.tables.reading.dates import is_date
+from sparkopt.tables.reading.numbers import is_number
+from sparkopt.tables.reading.options import ReadOptions, setting
+from sparkopt.tables.reading.profile import BOOLEANS, MISSING
+from sparkopt.tables.reading.records import SPACES, Record, detect_escape, split_records
 
 SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "pipes"}
 _SAMPLE_ROWS = 200
@@ -20,7 +20,7 @@ _NAMES_SETTING = setting("column_names", ["a", "b", "..."])
 
 
 @dataclass(frozen=True)
-class Layout:
+class Dialect:
     separator: str
     escape: str
     names: tuple[str, ...]
@@ -31,8 +31,8 @@ class Layout:
     multiline: bool
 
 
-def detect_layout(text: str, options: ReadOptions, complete: bool = True) -> Layout:
-    """The layout of a file that starts with `text`, which is all of it if `complete`."""
+def detect_dialect(text: str, options: ReadOptions, complete: bool = True) -> Dialect:
+    """The dialect of a file that starts with `text`, which is all of it if `complete`."""
     lines = re.split(r"\r\n|\r|\n", text)
     if not complete:
         del lines[-1]
@@ -58,7 +58,7 @@ def detect_layout(text: str, options: ReadOptions, complete: bool = True) -> Lay
     table = rows[start : start + _SAMPLE_ROWS]
     header = table[: _count_header_rows(table, options)]
     above = lines[:skip] + [record.text for record in records if record.line < table[0].line]
-    return Layout(
+    return Dialect(
         separator,
         escape,
         names=_names(header, table[len(header) :], width, options),

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-from pyspark.sql import DataFrame, Row
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparkopt.errors import DataError
-from sparkopt.job.config import DataConfig
-from sparkopt.job.preparation.columns import Columns, Kind, can_read_as, kind_of
-from sparkopt.job.reading import match_column
-from sparkopt.job.reading.names import listed
+from sparkopt.tables.names import listed, match_column
+from sparkopt.tables.preparation.columns import Columns, Kind, can_read_as, kind_of
+from sparkopt.tables.preparation.options import DataConfig
 
 _NAMED_LIKE_AN_ID = re.compile(r"(^|[\W_])(id|uuid|guid)$", re.IGNORECASE)
 _MOST_CATEGORIES_OF_AN_ID = 1000
@@ -21,11 +21,23 @@ _FEWEST_VALUES_OF_AN_ID = 10
 
 @dataclass(frozen=True)
 class Candidate:
+    """A column that may become a feature."""
+
     name: str
     kind: Kind
-    slot: str  # a plain name to work under: Spark ML cannot take dots or backticks
+    alias: str  # a plain name to work under: Spark ML cannot take dots or backticks
     insisted: bool  # named in the config, so never left out for its looks
     missing: int = 0
+
+
+class _Summary(NamedTuple):
+    """A column's values in the training rows."""
+
+    present: int
+    distinct: int  # approximate
+    low: Any
+    high: Any
+    whole: bool
 
 
 def find_label(columns: Columns, data: DataConfig) -> str:
@@ -90,25 +102,27 @@ def select(
     training: DataFrame, rows: int, candidates: list[Candidate], data: DataConfig
 ) -> tuple[list[Candidate], dict[str, list[str]]]:
     """The candidates that are worth keeping, and the names of the others by reason."""
-    profiles = _profile(training, [c.slot for c in candidates if c.kind in ("number", "date")])
-    profiles |= _profile(training, [c.slot for c in candidates if c.kind == "category"], text=True)
+    summaries = _summarize(training, [c.alias for c in candidates if c.kind in ("number", "date")])
+    summaries |= _summarize(
+        training, [c.alias for c in candidates if c.kind == "category"], text=True
+    )
     kept: list[Candidate] = []
     left_out: dict[str, list[str]] = {}
     for candidate in candidates:
-        profile = profiles.get(candidate.slot)
-        if profile is None:
+        summary = summaries.get(candidate.alias)
+        if summary is None:
             kept.append(candidate)
-        elif reason := _reason_to_leave_out(candidate, profile, rows):
+        elif reason := _reason_to_leave_out(candidate, summary, rows):
             left_out.setdefault(reason, []).append(candidate.name)
         else:
-            kind = "category" if _is_id_code(candidate, profile) else candidate.kind
-            if kind == "category" and profile.distinct > data.max_categories:
+            kind = "category" if _is_id_code(candidate, summary) else candidate.kind
+            if kind == "category" and summary.distinct > data.max_categories:
                 raise DataError(
-                    f"column {candidate.name!r} has about {profile.distinct:,} categories, and the "
+                    f"column {candidate.name!r} has about {summary.distinct:,} categories, and the "
                     f"limit is {data.max_categories:,}: add it to data.exclude, or raise "
                     "data.max_categories"
                 )
-            kept.append(replace(candidate, kind=kind, missing=rows - profile.present))
+            kept.append(replace(candidate, kind=kind, missing=rows - summary.present))
     if not kept:
         reasons = "".join(f"; {listed(names)}: {why}" for why, names in left_out.items())
         raise DataError(f"no column is left to learn from{reasons}: name some in data.features")
@@ -123,46 +137,48 @@ def _explain_unusable(types: dict[str, str]) -> str:
     return f"a model cannot take column {columns}: {cure}"
 
 
-def _profile(training: DataFrame, slots: list[str], *, text: bool = False) -> dict[str, Row]:
-    """One job for any number of columns: they are stacked, so the plan does not grow with them."""
-    if not slots:
+def _summarize(
+    training: DataFrame, aliases: list[str], *, text: bool = False
+) -> dict[str, _Summary]:
+    """Summarize columns in one job. They are stacked, so the plan does not grow with them."""
+    if not aliases:
         return {}
     value = F.col("value")
-    stacked = training.select(F.posexplode(F.array(*slots)).alias("position", "value"))
-    profiles = stacked.groupBy("position").agg(
+    stacked = training.select(F.posexplode(F.array(*aliases)).alias("position", "value"))
+    summaries = stacked.groupBy("position").agg(
         F.count(value).alias("present"),
         F.approx_count_distinct(value, 0.02).alias("distinct"),
         F.min(value).alias("low"),
         F.max(value).alias("high"),
         (F.lit(False) if text else F.bool_and(value == F.rint(value))).alias("whole"),
     )
-    return {slots[row.position]: row for row in profiles.collect()}
+    return {aliases[position]: _Summary(*facts) for position, *facts in summaries.collect()}
 
 
-def _reason_to_leave_out(candidate: Candidate, profile: Row, rows: int) -> str | None:
-    if not profile.present:
+def _reason_to_leave_out(candidate: Candidate, summary: _Summary, rows: int) -> str | None:
+    if not summary.present:
         return "always missing"
     if candidate.insisted:
         return None
     # A category that is sometimes missing does vary.
-    if profile.low == profile.high and (candidate.kind != "category" or profile.present == rows):
+    if summary.low == summary.high and (candidate.kind != "category" or summary.present == rows):
         return "constant"
-    return "like an identifier" if _is_identifier(candidate, profile) else None
+    return "like an identifier" if _is_identifier(candidate, summary) else None
 
 
-def _is_identifier(candidate: Candidate, profile: Row) -> bool:
-    if candidate.kind == "date" or profile.distinct < _FEWEST_VALUES_OF_AN_ID:
+def _is_identifier(candidate: Candidate, summary: _Summary) -> bool:
+    if candidate.kind == "date" or summary.distinct < _FEWEST_VALUES_OF_AN_ID:
         return False
-    mostly_unique = profile.distinct > profile.present / 2
-    if _is_id_code(candidate, profile):
-        return bool(mostly_unique or profile.distinct > _MOST_CATEGORIES_OF_AN_ID)
+    mostly_unique = summary.distinct > summary.present / 2
+    if _is_id_code(candidate, summary):
+        return mostly_unique or summary.distinct > _MOST_CATEGORIES_OF_AN_ID
     if candidate.kind == "category":
-        return bool(mostly_unique)
-    counts_the_rows = profile.high - profile.low < 2 * profile.present
-    return bool(profile.whole and counts_the_rows and profile.distinct > 0.93 * profile.present)
+        return mostly_unique
+    counts_the_rows = summary.high - summary.low < 2 * summary.present
+    return bool(summary.whole and counts_the_rows and summary.distinct > 0.93 * summary.present)
 
 
-def _is_id_code(candidate: Candidate, profile: Row) -> bool:
+def _is_id_code(candidate: Candidate, summary: _Summary) -> bool:
     """`store_id` names a thing, even where it is written as a number."""
-    is_code = candidate.kind == "category" or (candidate.kind == "number" and profile.whole)
+    is_code = candidate.kind == "category" or (candidate.kind == "number" and summary.whole)
     return is_code and not candidate.insisted and bool(_NAMED_LIKE_AN_ID.search(candidate.name))

@@ -7,14 +7,15 @@ import pytest
 from pyspark.ml.linalg import Vectors
 
 from sparkopt import DataError
-from sparkopt.job.preparation.fitting import prepare_table
-from sparkopt.job.preparation.text import prepare_text
+from sparkopt.tables.preparation.fitting import prepare_table
+from sparkopt.tables.preparation.text import prepare_text
 from tests.job.test_config import configured
 
 
 def prepared(frame, *settings, validation=None):
-    with prepare_table(frame, validation, configured(*settings)) as (preparation, examples):
-        return preparation, examples
+    data = configured(*settings).data
+    with prepare_table(frame, validation, data, seed=0, has_transform=False) as fitted:
+        return fitted
 
 
 def computed(spark, *expressions, rows=200):
@@ -160,7 +161,8 @@ def test_text_becomes_windows_that_run_across_lines(spark, tmp_path):
         f"data.validation={tmp_path / 'valid.txt'}",
         "text={sequence_length=3, vocabulary_size=4, max_validation_tokens=5}",
     )
-    with prepare_text(spark, config.data.path, config) as (preparation, examples):
+    data, text = config.data, config.text
+    with prepare_text(spark, data.path, data, text, seed=0) as (preparation, examples):
         assert preparation.vocabulary == ("<unk>", "a", "<eos>", "b")
         rows = sorted(map(tuple, examples.training.collect()))
         assert rows == [([1, 3, 1], [3, 1, 2]), ([2, 3, 1], [3, 1, 0])]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from sparkopt.job.reading import sql
+from sparkopt.tables.reading import sql
 
 
 def _digits(group: str) -> str:

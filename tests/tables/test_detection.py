@@ -8,18 +8,18 @@ import tomllib
 import pytest
 
 from sparkopt.errors import DataError
-from sparkopt.job.reading import ReadOptions, match_column
-from sparkopt.job.reading.encoding import detect_encoding
-from sparkopt.job.reading.layout import detect_layout
-from sparkopt.job.reading.options import setting, type_setting
+from sparkopt.tables import ReadOptions, match_column
+from sparkopt.tables.reading.dialect import detect_dialect
+from sparkopt.tables.reading.encoding import detect_encoding
+from sparkopt.tables.reading.options import setting, type_setting
 
 BODY = "1,Oslo,2.5\n2,Rome,3.5\n3,Oslo,4.5\n"
 CLEAN = "id,city,price\n" + BODY
 NAMES = ("id", "city", "price")
 
 
-def layout(text, **options):
-    return detect_layout(text, ReadOptions(**options))
+def dialect(text, **options):
+    return detect_dialect(text, ReadOptions(**options))
 
 
 @pytest.mark.parametrize(
@@ -45,16 +45,16 @@ def layout(text, **options):
     ],
 )
 def test_separator(text, separator):
-    found = layout(text)
+    found = dialect(text)
     assert (found.separator, found.names) == (separator, NAMES)
 
 
 def test_decimal_commas_do_not_split_a_file_without_a_header():
-    assert layout("1,5;2,5\n3,5;4,5\n", header=False).separator == ";"
+    assert dialect("1,5;2,5\n3,5;4,5\n", header=False).separator == ";"
 
 
 def test_one_column_of_sentences_is_not_split_at_spaces():
-    assert layout("the text\nit rains\nit snows\n").names == ("the text",)
+    assert dialect("the text\nit rains\nit snows\n").names == ("the text",)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_one_column_of_sentences_is_not_split_at_spaces():
     ],
 )
 def test_lines_above_the_header(titles):
-    found = layout("\n".join([*titles, CLEAN]))
+    found = dialect("\n".join([*titles, CLEAN]))
     assert (found.titles, found.names) == (tuple(filter(None, titles)), NAMES)
 
 
@@ -98,7 +98,7 @@ def test_lines_above_the_header(titles):
     ],
 )
 def test_header(text, options, names, header_rows):
-    found = layout(text, **options)
+    found = dialect(text, **options)
     assert (found.names, len(found.header)) == (names, header_rows)
     assert bool(found.titles) == ("skip_rows" in options)
 
@@ -123,20 +123,20 @@ def test_header(text, options, names, header_rows):
 )
 def test_refusals(text, options, message):
     with pytest.raises(DataError, match=message) as refusal:
-        layout(text, **options)
+        dialect(text, **options)
     assert "\n" not in str(refusal.value)
 
 
 def test_quoting():
-    assert not layout(CLEAN).multiline
-    assert layout(CLEAN + '4,"two\nlines",5\n').multiline
-    assert layout(CLEAN + '4,"a ""b"" c",5\n').escape == '"'
-    assert layout(CLEAN + '4,"a \\"b\\" c",5\n').escape == "\\"
-    assert layout(CLEAN + '4,"C:\\",5\n').escape == '"'
+    assert not dialect(CLEAN).multiline
+    assert dialect(CLEAN + '4,"two\nlines",5\n').multiline
+    assert dialect(CLEAN + '4,"a ""b"" c",5\n').escape == '"'
+    assert dialect(CLEAN + '4,"a \\"b\\" c",5\n').escape == "\\"
+    assert dialect(CLEAN + '4,"C:\\",5\n').escape == '"'
 
 
 def test_a_head_may_end_inside_a_quoted_field():
-    found = detect_layout(CLEAN + '4,"two\nli', ReadOptions(), complete=False)
+    found = detect_dialect(CLEAN + '4,"two\nli', ReadOptions(), complete=False)
     assert (found.names, found.multiline) == (NAMES, True)
 
 

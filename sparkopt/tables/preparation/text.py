@@ -12,14 +12,16 @@ import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from sparkopt.job.config import Config
-from sparkopt.job.preparation.split import IS_TRAINING, Examples, describe_split, mark_training
+from sparkopt.tables.preparation.options import DataConfig, TextConfig
+from sparkopt.tables.preparation.split import IS_TRAINING, Examples, describe_split, mark_training
 
 UNKNOWN, END_OF_LINE = "<unk>", "<eos>"
 
 
 @dataclass(frozen=True)
 class TextPreparation:
+    """A fitted vocabulary, which turns text into rows of word numbers."""
+
     vocabulary: tuple[str, ...]  # UNKNOWN first
     sequence_length: int
 
@@ -64,16 +66,15 @@ class TextPreparation:
 
 @contextmanager
 def prepare_text(
-    spark: SparkSession, path: str, config: Config
+    spark: SparkSession, path: str, data: DataConfig, text: TextConfig, *, seed: int
 ) -> Iterator[tuple[TextPreparation, Examples]]:
-    """The examples rest on a cache, which lasts until the block ends."""
-    data, text = config.data, config.text
+    """Learn a vocabulary and cut the text into rows, which stay cached until the block ends."""
     windows = _read_windows(spark, path, text.sequence_length, text.max_tokens)
     held_out = None
     if data.validation:
         limit = text.max_validation_tokens
         held_out = _read_windows(spark, data.validation, text.sequence_length, limit)
-    rows = mark_training(windows, held_out, data, config.trainer.seed).persist()
+    rows = mark_training(windows, held_out, data, seed).persist()
     try:
         counts = {row[0]: row[1] for row in rows.groupBy(IS_TRAINING).count().collect()}
         training_rows, validation_rows = counts.get(True, 0), counts.get(False, 0)

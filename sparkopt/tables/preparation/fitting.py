@@ -6,25 +6,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from pyspark.sql import DataFrame, Row
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparkopt.errors import DataError
-from sparkopt.job.config import Config, DataConfig
-from sparkopt.job.preparation.columns import (
+from sparkopt.tables.names import counted, listed, match_column
+from sparkopt.tables.preparation.columns import (
     Columns,
     axis_lengths,
     canonical,
     flat_columns,
     unused_name,
 )
-from sparkopt.job.preparation.selection import (
+from sparkopt.tables.preparation.options import DataConfig
+from sparkopt.tables.preparation.selection import (
     Candidate,
     find_candidates,
     find_label,
     select,
 )
-from sparkopt.job.preparation.split import (
+from sparkopt.tables.preparation.split import (
     IS_TRAINING,
     Examples,
     content_of,
@@ -32,83 +33,102 @@ from sparkopt.job.preparation.split import (
     mark_training,
     spread_copies,
 )
-from sparkopt.job.preparation.statistics import fit_statistics
-from sparkopt.job.preparation.table import TablePreparation, read_column
-from sparkopt.job.preparation.target import LABEL, choose_target, label_statistics
-from sparkopt.job.reading import match_column
-from sparkopt.job.reading.names import counted, listed
+from sparkopt.tables.preparation.statistics import fit_statistics
+from sparkopt.tables.preparation.table import TablePreparation, read_column
+from sparkopt.tables.preparation.target import LABEL, LabelSummary, choose_target, summarize_label
 
 _WEIGHT = "w"
 
 
 @dataclass(frozen=True)
 class _Roles:
+    """Which column is the label, which is the weight, and which may become features."""
+
     columns: Columns
     label: str
     weight: str | None
     candidates: list[Candidate]
 
-    def slots(self, frame: DataFrame) -> DataFrame:
+    def select(self, frame: DataFrame) -> DataFrame:
         """The columns in use, in canonical form and under plain names."""
         columns = flat_columns(frame)
-        values = [read_column(columns, c.name, c.kind).alias(c.slot) for c in self.candidates]
+        values = [read_column(columns, c.name, c.kind).alias(c.alias) for c in self.candidates]
         values.append(read_column(columns, self.label, "category").alias(LABEL))
         if self.weight:
             values.append(read_column(columns, self.weight, "number").alias(_WEIGHT))
         return frame.select(*values)
 
 
+@dataclass(frozen=True)
+class _Totals:
+    """What the first pass over the rows finds."""
+
+    rows: int
+    distinct_rows: int  # approximate
+    training_rows: int  # those that have a label
+    label: LabelSummary
+    shapes: dict[str, tuple[int, ...]]  # the usual one of each array, by its alias
+
+
 @contextmanager
 def prepare_table(
-    frame: DataFrame, validation: DataFrame | None, config: Config
+    frame: DataFrame,
+    validation: DataFrame | None,
+    data: DataConfig,
+    *,
+    seed: int,
+    has_transform: bool,
 ) -> Iterator[tuple[TablePreparation, Examples]]:
-    """The examples may rest on a cache, which lasts until the block ends."""
-    roles = _assign_roles(frame, config)
-    held_out = None if validation is None else roles.slots(validation)
-    rows = mark_training(roles.slots(frame), held_out, config.data, config.trainer.seed)
+    """Fit a preparation on the training rows, and apply it to them and to the validation rows.
+
+    Without `validation`, a share of `frame` is split off. The rows may be cached, so use the
+    examples before the block ends.
+    """
+    roles = _assign_roles(frame, data, has_transform)
+    held_out = None if validation is None else roles.select(validation)
+    rows = mark_training(roles.select(frame), held_out, data, seed)
     # Arrays alone need no statistics, so they are read too seldom to be worth caching.
     if any(candidate.kind not in ("array", "bytes") for candidate in roles.candidates):
         rows.persist()
     try:
         marked, totals = rows, _totals(rows, roles)
         if validation is None and totals.distinct_rows < totals.rows / 2:
-            marked = spread_copies(rows, config.data, config.trainer.seed)
+            marked = spread_copies(rows, data, seed)
             totals = _totals(marked, roles)
-        yield _fit(marked, totals, roles, config.data)
+        yield _fit(marked, totals, roles, data)
     finally:
         rows.unpersist()
 
 
-def _assign_roles(frame: DataFrame, config: Config) -> _Roles:
-    columns, data = flat_columns(frame), config.data
+def _assign_roles(frame: DataFrame, data: DataConfig, has_transform: bool) -> _Roles:
+    columns = flat_columns(frame)
     label = find_label(columns, data)
     weight = match_column(data.weight, list(columns)) if data.weight else None
     if weight == label:
         raise ValueError(f"{label!r} cannot be both the label and the weight: keep one role")
     reserved = [label, weight] if weight else [label]
-    has_transform = config.trainer.transform is not None
     candidates = find_candidates(columns, reserved, data, has_transform=has_transform)
     return _Roles(columns, label, weight, candidates)
 
 
 def _fit(
-    rows: DataFrame, totals: Row, roles: _Roles, data: DataConfig
+    rows: DataFrame, totals: _Totals, roles: _Roles, data: DataConfig
 ) -> tuple[TablePreparation, Examples]:
-    if totals.rows and not totals.labelled:
+    if totals.rows and not totals.label.present:
         raise DataError(f"label {roles.label!r} is missing in every row: name another label")
-    validation_rows = totals.labelled - totals.training
-    notes = [describe_split(totals.training, validation_rows, data)]
-    if unlabelled := totals.rows - totals.labelled:
+    validation_rows = totals.label.present - totals.training_rows
+    notes = [describe_split(totals.training_rows, validation_rows, data)]
+    if unlabelled := totals.rows - totals.label.present:
         notes.append(f"Left out {counted(unlabelled, 'row')} whose {roles.label!r} is missing")
 
     rows = rows.where(F.col(LABEL).isNotNull())
     training = rows.where(IS_TRAINING)
     label_type = roles.columns[roles.label][1]
-    target, target_notes = choose_target(rows, roles.label, label_type, totals, data)
-    shapes = {c.slot: _shape(totals, c) for c in roles.candidates if c.kind == "array"}
-    kept, left_out = select(training, totals.training, roles.candidates, data)
+    target, target_notes = choose_target(rows, roles.label, label_type, totals.label, data)
+    _check_shapes(totals, roles.candidates)
+    kept, left_out = select(training, totals.training_rows, roles.candidates, data)
     rows = _retype(rows, kept)
-    features, target = fit_statistics(rows.where(IS_TRAINING), kept, shapes, target, data)
+    features, target = fit_statistics(rows.where(IS_TRAINING), kept, totals.shapes, target, data)
     preparation = TablePreparation(features, target)
     _check_width(preparation, data)
 
@@ -117,7 +137,7 @@ def _fit(
     return preparation, Examples(
         training=training,
         validation=validation,
-        training_rows=totals.training,
+        training_rows=totals.training_rows,
         validation_rows=validation_rows,
         unlabelled_rows=unlabelled,
         features=inputs,
@@ -127,35 +147,36 @@ def _fit(
     )
 
 
-def _totals(rows: DataFrame, roles: _Roles) -> Row:
-    """Row counts, the label's statistics and the usual shape of each array, in one job."""
-    shapes = []
+def _totals(rows: DataFrame, roles: _Roles) -> _Totals:
+    """Count the rows, summarize the label and find the usual shape of each array, in one job."""
+    shapes = {}
     for candidate in roles.candidates:
-        lengths = axis_lengths(F.col(candidate.slot), roles.columns[candidate.name][1])
-        if lengths:
-            medians = [F.percentile_approx(length, 0.5) for length in lengths]
-            shapes.append(F.array(*medians).alias(candidate.slot))
-    return rows.agg(
-        F.count("*").alias("rows"),
-        F.approx_count_distinct(F.xxhash64(*content_of(rows))).alias("distinct_rows"),
-        F.count_if(F.col(IS_TRAINING) & F.col(LABEL).isNotNull()).alias("training"),
-        *label_statistics(roles.columns[roles.label][1]),
-        *shapes,
+        if lengths := axis_lengths(F.col(candidate.alias), roles.columns[candidate.name][1]):
+            shapes[candidate.alias] = F.array(*(F.percentile_approx(n, 0.5) for n in lengths))
+    count, distinct, training, label, *found = rows.agg(
+        F.count("*"),
+        F.approx_count_distinct(F.xxhash64(*content_of(rows))),
+        F.count_if(F.col(IS_TRAINING) & F.col(LABEL).isNotNull()),
+        summarize_label(roles.columns[roles.label][1]),
+        *shapes.values(),
     ).collect()[0]
+    by_alias = dict(zip(shapes, map(tuple, found), strict=True))
+    return _Totals(count, distinct, training, LabelSummary(**label.asDict()), by_alias)
 
 
-def _shape(totals: Row, candidate: Candidate) -> tuple[int, ...]:
-    shape = tuple(totals[candidate.slot])
-    if not all(shape):
-        raise DataError(f"column {candidate.name!r} is empty in most rows: add it to data.exclude")
-    return shape
+def _check_shapes(totals: _Totals, candidates: list[Candidate]) -> None:
+    for candidate in candidates:
+        if not all(totals.shapes.get(candidate.alias, ())):
+            raise DataError(
+                f"column {candidate.name!r} is empty in most rows: add it to data.exclude"
+            )
 
 
 def _retype(rows: DataFrame, kept: list[Candidate]) -> DataFrame:
     """Numbers that turned out to be codes become text, like any other category."""
-    codes = [c.slot for c in kept if c.kind == "category"]
+    codes = [c.alias for c in kept if c.kind == "category"]
     return rows.withColumns(
-        {slot: canonical(F.col(slot), rows.schema[slot].dataType, "category") for slot in codes}
+        {alias: canonical(F.col(alias), rows.schema[alias].dataType, "category") for alias in codes}
     )
 
 
@@ -173,14 +194,16 @@ def _encode(
     rows: DataFrame, preparation: TablePreparation, kept: list[Candidate], roles: _Roles
 ) -> tuple[DataFrame, DataFrame, list[str]]:
     """Both sides and the input columns, under the names that the user knows."""
-    by_slot = tuple(
-        replace(f, name=c.slot) for f, c in zip(preparation.features, kept, strict=True)
+    by_alias = tuple(
+        replace(f, name=c.alias) for f, c in zip(preparation.features, kept, strict=True)
     )
     rows = preparation.target.encode(rows)
-    rows, slots = replace(preparation, features=by_slot).encode(rows, [F.col(c.slot) for c in kept])
-    names = {candidate.slot: candidate.name for candidate in kept}
-    inputs = [names.get(slot) or unused_name("features", roles.columns) for slot in slots]
-    renamed = dict(zip(slots, inputs, strict=True)) | {LABEL: roles.label}
+    rows, aliases = replace(preparation, features=by_alias).encode(
+        rows, [F.col(c.alias) for c in kept]
+    )
+    names = {candidate.alias: candidate.name for candidate in kept}
+    inputs = [names.get(alias) or unused_name("features", roles.columns) for alias in aliases]
+    renamed = dict(zip(aliases, inputs, strict=True)) | {LABEL: roles.label}
     if roles.weight:
         renamed[_WEIGHT] = roles.weight
     training, validation = (

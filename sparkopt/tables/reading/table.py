@@ -10,25 +10,25 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from sparkopt.errors import DataError
-from sparkopt.job.reading import sql
-from sparkopt.job.reading.census import (
+from sparkopt.tables.names import counted, find_duplicate, fold, listed
+from sparkopt.tables.reading import sql
+from sparkopt.tables.reading.columns import Conversion, TextColumn, choose_conversions
+from sparkopt.tables.reading.delimited import read_delimited
+from sparkopt.tables.reading.encoding import WINDOWS_1252, mixed_encodings
+from sparkopt.tables.reading.files import Location, locate
+from sparkopt.tables.reading.options import ReadOptions, plain_type, setting
+from sparkopt.tables.reading.profile import (
     ABSENT,
     DECOMPOSED,
     EMPTY,
     MALFORMED,
     PLACEHOLDER,
     TOTAL,
-    Census,
-    Rows,
+    Profile,
+    RawRows,
     kept,
 )
-from sparkopt.job.reading.columns import Conversion, TextColumn, choose_conversions
-from sparkopt.job.reading.delimited import read_delimited
-from sparkopt.job.reading.encoding import WINDOWS_1252, mixed_encodings
-from sparkopt.job.reading.files import Source, locate
-from sparkopt.job.reading.names import counted, find_duplicate, fold, listed
-from sparkopt.job.reading.options import ReadOptions, plain_type, setting
-from sparkopt.job.reading.structured import read_json, read_typed
+from sparkopt.tables.reading.structured import read_json, read_typed
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -76,9 +76,9 @@ def read_table(spark: SparkSession, source: str, options: ReadOptions | None = N
     options = options or ReadOptions()
     try:
         located = locate(spark, str(source), options)
-        rows, census = _read_rows(spark, located, options)
+        rows, profile = _read_rows(spark, located, options)
         notes = [*rows.notes, *located.notes(), *_unused(located, rows, options)]
-        return _type_rows(rows, census, options, notes)
+        return _type_rows(rows, profile, options, notes)
     except DataError as error:
         raise DataError(f"Cannot read {source}: {error}") from None
     except _spark_errors() as error:
@@ -105,10 +105,12 @@ def _cause(error: Exception) -> str:
     return re.sub(r" SQLSTATE: \w+", "", text.strip().partition("\n")[0])[:400]
 
 
-def _read_rows(spark: SparkSession, source: Source, options: ReadOptions) -> tuple[Rows, Census]:
+def _read_rows(
+    spark: SparkSession, source: Location, options: ReadOptions
+) -> tuple[RawRows, Profile]:
     read = _READERS.get(source.format, read_typed)
-    rows, census = read(spark, source, options)
-    garbled = census.garbled()
+    rows, profile = read(spark, source, options)
+    garbled = profile.garbled()
     if garbled and source.format in _READERS and options.encoding is None:
         # The head was plain ASCII, or the file really holds replacement characters.
         text = f"concat_ws('', {', '.join(f'c{place}' for place in rows.text)})"
@@ -116,29 +118,29 @@ def _read_rows(spark: SparkSession, source: Source, options: ReadOptions) -> tup
         if not rows.frame.where(f"{text} rlike {other_letters}").isEmpty():
             raise mixed_encodings(garbled)
         return read(spark, source, replace(options, encoding=WINDOWS_1252.codec))
-    return rows, census
+    return rows, profile
 
 
-def _unused(source: Source, rows: Rows, options: ReadOptions) -> list[str]:
+def _unused(source: Location, rows: RawRows, options: ReadOptions) -> list[str]:
     keys = () if source.format == "csv" else _CSV_ONLY if rows.text else _CSV_ONLY + _TEXT_ONLY
     unused = [key for key in keys if getattr(options, key) is not None]
     return [f"read.{key} has no effect on this source." for key in unused]
 
 
-def _type_rows(rows: Rows, census: Census, options: ReadOptions, notes: list[str]) -> Table:
-    if census.taken:
-        notes += _row_notes(census, options)
+def _type_rows(rows: RawRows, profile: Profile, options: ReadOptions, notes: list[str]) -> Table:
+    if profile.taken:
+        notes += _row_notes(profile, options)
     # A separator at the end of each line makes a column with neither a name nor values.
     names = {
         place: name or f"column_{place + 1}"
         for place, name in enumerate(rows.names)
-        if name or any(group.shape != ABSENT for group in census.columns[place])
+        if name or any(group.shape != ABSENT for group in profile.columns[place])
     }
     if twice := find_duplicate(names.values()):
         raise DataError(f"it has the column {twice!r} twice: rename one with read.column_names")
     requested = {fold(name): kind for name, kind in (options.types or {}).items()}
     columns = {
-        place: TextColumn(name, f"c{place}", census.columns[place], requested.get(fold(name)))
+        place: TextColumn(name, f"c{place}", profile.columns[place], requested.get(fold(name)))
         for place, name in names.items()
         if place in rows.text
     }
@@ -169,15 +171,15 @@ def _compose_accents(frame: DataFrame, columns: Sequence[TextColumn]) -> DataFra
     return frame.withColumns({cell: compose(cell) for cell in cells})
 
 
-def _row_notes(census: Census, options: ReadOptions) -> list[str]:
-    count = census.count(*kept(options))
+def _row_notes(profile: Profile, options: ReadOptions) -> list[str]:
+    count = profile.count(*kept(options))
     if not count:
         cure = f"if the first line is data, use {setting('header', False)}"
         raise DataError(f"it has no rows of data: export it again or, {cure}")
     notes = [f"{counted(count, 'row')}."]
     for status in (EMPTY, MALFORMED, TOTAL):
-        if census.count(status) and status not in kept(options):
-            notes.append(f"Left out {counted(census.count(status), status + ' row')}.")
+        if profile.count(status) and status not in kept(options):
+            notes.append(f"Left out {counted(profile.count(status), status + ' row')}.")
     return notes
 
 

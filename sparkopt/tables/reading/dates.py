@@ -6,8 +6,8 @@ user gives, since it raises on near misses in some sessions and returns null in 
 
 import re
 
-from sparkopt.job.reading import sql
-from sparkopt.job.reading.options import DAY_FIRST, MONTH_FIRST
+from sparkopt.tables.reading import sql
+from sparkopt.tables.reading.options import DAY_FIRST, MONTH_FIRST
 
 CERTAIN, EITHER, SHORT_YEAR, PATTERN = "date", "either order", "short year", "pattern"
 SHAPES = frozenset({CERTAIN, DAY_FIRST, MONTH_FIRST, EITHER, SHORT_YEAR, PATTERN})

@@ -11,7 +11,8 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from sparkopt.errors import DataError
-from sparkopt.job.preparation.columns import (
+from sparkopt.tables.names import match_column
+from sparkopt.tables.preparation.columns import (
     Columns,
     Kind,
     can_read_as,
@@ -21,14 +22,15 @@ from sparkopt.job.preparation.columns import (
     quoted,
     unused_name,
 )
-from sparkopt.job.preparation.target import Target
-from sparkopt.job.reading import match_column
+from sparkopt.tables.preparation.target import Target
 
 MISSING_CATEGORY = "(missing)"
 
 
 @dataclass(frozen=True)
 class Scaling:
+    """How one number is filled in where it is missing, and then standardised."""
+
     fill: float
     mean: float = 0.0
     scale: float = 1.0
@@ -39,6 +41,8 @@ class Scaling:
 
 @dataclass(frozen=True)
 class Feature:
+    """One column as the model gets it. Its kind decides which of the other fields are set."""
+
     name: str
     kind: Kind
     scalings: dict[str, Scaling] = field(default_factory=dict)  # by part; see `numeric_parts`
@@ -58,6 +62,8 @@ class Feature:
 
 @dataclass(frozen=True)
 class TablePreparation:
+    """All that was learnt about the columns from the training rows."""
+
     features: tuple[Feature, ...]
     target: Target
 
@@ -86,15 +92,15 @@ class TablePreparation:
         categories: dict[str, list[str]] = {}
         arrays: dict[str, Column] = {}
         for number, (feature, value) in enumerate(zip(self.features, values, strict=True)):
-            slot = f"_{vector}_{number}"
+            alias = f"_{vector}_{number}"
             if feature.passes_through:
                 arrays[feature.name] = value  # under its own name, for Trainer's messages
             elif feature.kind == "category":
-                scalars[slot] = F.coalesce(value, F.lit(MISSING_CATEGORY))
-                categories[slot] = list(feature.categories)
+                scalars[alias] = F.coalesce(value, F.lit(MISSING_CATEGORY))
+                categories[alias] = list(feature.categories)
             else:
                 parts = numeric_parts(value, feature.kind)
-                scalars |= {f"{slot}_{p}": s.apply(parts[p]) for p, s in feature.scalings.items()}
+                scalars |= {f"{alias}_{p}": s.apply(parts[p]) for p, s in feature.scalings.items()}
         present = {name.casefold() for name in frame.columns}
         new_arrays = {name: v for name, v in arrays.items() if name.casefold() not in present}
         added = [value.alias(name) for name, value in (scalars | new_arrays).items()]
@@ -105,8 +111,8 @@ class TablePreparation:
             return encoded, names
 
         encoded = _one_hot(encoded, categories)
-        slots = [f"{slot}_hot" if slot in categories else slot for slot in scalars]
-        encoded = VectorAssembler(inputCols=slots, outputCol=vector).transform(encoded)
+        aliases = [f"{alias}_hot" if alias in categories else alias for alias in scalars]
+        encoded = VectorAssembler(inputCols=aliases, outputCol=vector).transform(encoded)
         kept = [*frame.columns, *new_arrays, vector]
         return encoded.select(*map(quoted, kept)), [vector, *names]
 
@@ -130,9 +136,9 @@ def _one_hot(frame: DataFrame, categories: dict[str, list[str]]) -> DataFrame:
     """An unseen category gets the last index, which the encoder drops: it becomes all zeros."""
     if not categories:
         return frame
-    indices, hot = ([f"{slot}_{step}" for slot in categories] for step in ("index", "hot"))
+    indices, hot = ([f"{alias}_{step}" for alias in categories] for step in ("index", "hot"))
     # One at a time: `from_arrays_of_labels` pads the shorter lists with nulls.
-    for (slot, labels), index in zip(categories.items(), indices, strict=True):
-        frame = StringIndexerModel.from_labels(labels, slot, index, "keep").transform(frame)
+    for (alias, labels), index in zip(categories.items(), indices, strict=True):
+        frame = StringIndexerModel.from_labels(labels, alias, index, "keep").transform(frame)
     # The sizes come from the indexer's metadata, so this `fit` reads no rows.
     return OneHotEncoder(inputCols=indices, outputCols=hot).fit(frame).transform(frame)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from sparkopt.errors import DataError
-from sparkopt.job.reading.names import counted, listed
-from sparkopt.job.reading.options import ReadOptions, setting
+from sparkopt.tables.names import counted, listed
+from sparkopt.tables.reading.options import ReadOptions, setting
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrameReader, SparkSession
@@ -48,7 +48,7 @@ class Head:
 
 
 @dataclass(frozen=True)
-class Source:
+class Location:
     format: str
     path: str
     files: tuple[str, ...] = ()
@@ -87,26 +87,26 @@ def escape_glob(path: str) -> str:
     return re.sub(r"[][{}*?\\]", r"\\\g<0>", path)
 
 
-def locate(spark: SparkSession, source: str, options: ReadOptions) -> Source:
+def locate(spark: SparkSession, source: str, options: ReadOptions) -> Location:
     given = options.format and _FORMATS.get(options.format.lower(), options.format.lower())
     if not source.strip():
         raise DataError("the path is empty: name a file, a folder or a table")
     if given and given not in _FORMATS.values():
-        return Source(given, source)
+        return Location(given, source)
     if re.match(r"https?://", source):
         raise DataError("Spark cannot read from the web: download the file first")
     if type(spark).__module__.startswith("pyspark.sql.connect"):
         return _locate_remotely(source, given)
     path = str(Path(source).expanduser()) if source.startswith("~/") else source
     if not given and _exists(spark, path.rstrip("/") + "/_delta_log"):
-        return Source("delta", path)
+        return Location("delta", path)
     if _exists(spark, path):
         path = escape_glob(path)
     files = _list_files(spark, path)
     if files is None:
         maybe_table = not given and re.fullmatch(_TABLE_NAME, source)
         if maybe_table and spark.catalog.tableExists(source):
-            return Source("table", source)
+            return Location("table", source)
         kinds = "file, folder or table" if maybe_table else "file or folder"
         raise DataError(f"there is no such {kinds}: check the name")
     if not files:
@@ -114,17 +114,17 @@ def locate(spark: SparkSession, source: str, options: ReadOptions) -> Source:
     return _choose_files(spark, path, files, given)
 
 
-def _locate_remotely(source: str, given: str | None) -> Source:
+def _locate_remotely(source: str, given: str | None) -> Location:
     """Spark Connect gives no access to Hadoop, so nothing about a file can be detected."""
     if given in ("csv", "json") or not (given or re.fullmatch(_TABLE_NAME, source)):
         raise DataError(
             "Spark Connect cannot look into files: name a catalog table, or a typed format as in "
             + setting("format", "parquet")
         )
-    return Source(given or "table", source)
+    return Location(given or "table", source)
 
 
-def _choose_files(spark: SparkSession, path: str, files: list[str], given: str | None) -> Source:
+def _choose_files(spark: SparkSession, path: str, files: list[str], given: str | None) -> Location:
     by_format = defaultdict(list)
     for file in files:
         suffix = re.search(r"\.(\w+)(\.(gz|bz2|deflate|snappy|lz4|zstd?))?$", file.lower())
@@ -143,7 +143,7 @@ def _choose_files(spark: SparkSession, path: str, files: list[str], given: str |
     for signature, problem in _UNREADABLE.items():
         if re.match(signature, head):
             raise DataError(problem)
-    return Source(given or _sniff_format(head, named), path, tuple(chosen), ignored)
+    return Location(given or _sniff_format(head, named), path, tuple(chosen), ignored)
 
 
 def _sniff_format(head: bytes, named: list[str]) -> str:

@@ -1,14 +1,13 @@
-"""Decides the type of each column of text from the census, and says how to convert it."""
+"""Decides the type of each column of text from the profile, and says how to convert it."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from sparkopt.errors import DataError
-from sparkopt.job.reading import dates, numbers, sql
-from sparkopt.job.reading.census import ABSENT, BOOLEAN, COMMON, PLACEHOLDER, Group, tidied
-from sparkopt.job.reading.names import counted, listed, shown
-from sparkopt.job.reading.options import (
+from sparkopt.tables.names import counted, listed, shown
+from sparkopt.tables.reading import dates, numbers, sql
+from sparkopt.tables.reading.options import (
     DAY_FIRST,
     MONTH_FIRST,
     ReadOptions,
@@ -16,6 +15,7 @@ from sparkopt.job.reading.options import (
     setting,
     type_setting,
 )
+from sparkopt.tables.reading.profile import ABSENT, BOOLEAN, COMMON, PLACEHOLDER, Group, tidied
 
 _FAMILIES: dict[str, Collection[str]] = {
     "number": numbers.SHAPES,
@@ -41,7 +41,7 @@ class Conversion:
 class TextColumn:
     name: str
     cell: str
-    """The name of its column in the frame of `Rows`."""
+    """The name of its column in the frame of `RawRows`."""
     groups: Sequence[Group]
     requested: str | None = None
 

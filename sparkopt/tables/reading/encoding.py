@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 
 from sparkopt.errors import DataError
-from sparkopt.job.reading import sql
-from sparkopt.job.reading.names import shown
-from sparkopt.job.reading.options import setting
+from sparkopt.tables.names import shown
+from sparkopt.tables.reading import sql
+from sparkopt.tables.reading.options import setting
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = {

@@ -8,7 +8,7 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from sparkopt.errors import DataError
-from sparkopt.job.config import DataConfig
+from sparkopt.tables.preparation.options import DataConfig
 
 IS_TRAINING = "is_training"
 _BUCKETS = 1_000_000

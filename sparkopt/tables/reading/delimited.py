@@ -10,80 +10,80 @@ from functools import reduce
 from typing import TYPE_CHECKING
 
 from sparkopt.errors import DataError
-from sparkopt.job.reading import sql
-from sparkopt.job.reading.census import (
+from sparkopt.tables.names import counted, fold, listed, shown
+from sparkopt.tables.reading import sql
+from sparkopt.tables.reading.dialect import SEPARATORS, Dialect, detect_dialect
+from sparkopt.tables.reading.encoding import Encoding, detect_encoding
+from sparkopt.tables.reading.files import HEAD_BYTES, Location, escape_glob, file_name, read_lines
+from sparkopt.tables.reading.options import ReadOptions, setting
+from sparkopt.tables.reading.profile import (
     DATA,
     EMPTY,
     HEADING,
     MALFORMED,
     TOTAL,
-    Census,
-    Rows,
-    take_census,
+    Profile,
+    RawRows,
+    profile_rows,
 )
-from sparkopt.job.reading.encoding import Encoding, detect_encoding
-from sparkopt.job.reading.files import HEAD_BYTES, Source, escape_glob, file_name, read_lines
-from sparkopt.job.reading.layout import SEPARATORS, Layout, detect_layout
-from sparkopt.job.reading.names import counted, fold, listed, shown
-from sparkopt.job.reading.options import ReadOptions, setting
-from sparkopt.job.reading.records import SPACED_FIELD, SPACES
+from sparkopt.tables.reading.records import SPACED_FIELD, SPACES
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
 # Files that are saved alike are read together.
-Batches = dict[tuple[Encoding, Layout], list[str]]
+Batches = dict[tuple[Encoding, Dialect], list[str]]
 
 _SPARE_FIELDS = 8
 _TOTAL = r"(?i)\W*(?:grand |sub)?(?:totals?|summe|gesamt)\W*"
 
 
 def read_delimited(
-    spark: SparkSession, source: Source, options: ReadOptions
-) -> tuple[Rows, Census]:
-    batches = _survey(spark, source, options)
-    rows = _read_batches(spark, source, batches, options)
-    census = take_census(rows, options)
-    if census.count(MALFORMED) and not all(layout.multiline for _, layout in batches):
+    spark: SparkSession, location: Location, options: ReadOptions
+) -> tuple[RawRows, Profile]:
+    batches = _survey(spark, location, options)
+    rows = _read_batches(spark, location, batches, options)
+    profile = profile_rows(rows, options)
+    if profile.count(MALFORMED) and not all(dialect.multiline for _, dialect in batches):
         # Line by line is what splits a file among tasks, but a quoted break may lie past the head.
-        whole = _read_batches(spark, source, batches, options, multiline=True)
-        recount = take_census(whole, options)
-        lost = census.count(DATA) - recount.count(DATA)
-        if recount.count(MALFORMED) < census.count(MALFORMED) and lost <= census.count(MALFORMED):
-            rows, census = whole, recount
-    if census.count(MALFORMED) and options.malformed != "skip":
+        whole = _read_batches(spark, location, batches, options, multiline=True)
+        recount = profile_rows(whole, options)
+        lost = profile.count(DATA) - recount.count(DATA)
+        if recount.count(MALFORMED) < profile.count(MALFORMED) and lost <= profile.count(MALFORMED):
+            rows, profile = whole, recount
+    if profile.count(MALFORMED) and options.malformed != "skip":
         width = len(next(iter(batches))[1].names)
         fill = f", or pad short ones with {setting('malformed', 'fill')}"
         raise DataError(
-            f"it has {counted(census.count(MALFORMED), 'row')} without the usual {width} fields, "
-            f"such as {shown(census.rows[MALFORMED].first)}: leave such rows out with "
+            f"it has {counted(profile.count(MALFORMED), 'row')} without the usual {width} fields, "
+            f"such as {shown(profile.rows[MALFORMED].first)}: leave such rows out with "
             f"{setting('malformed', 'skip')}{'' if options.malformed else fill}"
         )
-    if 0 < census.count(TOTAL) <= len(source.files) and options.totals is None:
+    if 0 < profile.count(TOTAL) <= len(location.files) and options.totals is None:
         raise DataError(
-            f"the row {shown(census.rows[TOTAL].first)} looks like a total: leave it out with "
+            f"the row {shown(profile.rows[TOTAL].first)} looks like a total: leave it out with "
             f"{setting('totals', 'skip')}, or use {setting('totals', 'keep')}"
         )
-    expected = sum(len(files) * len(_headings(layout)) for (_, layout), files in batches.items())
-    if (repeats := census.count(HEADING) - expected) > 0:
+    expected = sum(len(files) * len(_headings(dialect)) for (_, dialect), files in batches.items())
+    if (repeats := profile.count(HEADING) - expected) > 0:
         note = f"Left out {counted(repeats, 'repeat')} of the header or of a line above it."
         rows = replace(rows, notes=[*rows.notes, note])
-    return rows, census
+    return rows, profile
 
 
-def _survey(spark: SparkSession, source: Source, options: ReadOptions) -> Batches:
+def _survey(spark: SparkSession, location: Location, options: ReadOptions) -> Batches:
     """Every file's head is read, so that one with other columns cannot pass for the first."""
-    size = HEAD_BYTES if len(source.files) <= 16 else HEAD_BYTES // 16
+    size = HEAD_BYTES if len(location.files) <= 16 else HEAD_BYTES // 16
     batches: Batches = defaultdict(list)
     with ThreadPoolExecutor(max_workers=8) as pool:
-        heads = pool.map(lambda file: read_lines(spark, file, size), source.files)
-        for file, head in zip(source.files, heads, strict=True):
+        heads = pool.map(lambda file: read_lines(spark, file, size), location.files)
+        for file, head in zip(location.files, heads, strict=True):
             try:
                 encoding = detect_encoding(head.data, options.encoding)
                 if (text := encoding.decode(head.data)).strip():
-                    batches[encoding, detect_layout(text, options, head.complete)].append(file)
+                    batches[encoding, detect_dialect(text, options, head.complete)].append(file)
             except DataError as error:
-                where = f"in {file_name(file)}, " if len(source.files) > 1 else ""
+                where = f"in {file_name(file)}, " if len(location.files) > 1 else ""
                 raise DataError(f"{where}{error}") from None
     if not batches:
         raise DataError("it is empty: export the data again")
@@ -92,16 +92,16 @@ def _survey(spark: SparkSession, source: Source, options: ReadOptions) -> Batche
 
 def _read_batches(
     spark: SparkSession,
-    source: Source,
+    location: Location,
     batches: Batches,
     options: ReadOptions,
     multiline: bool = False,
-) -> Rows:
+) -> RawRows:
     parts, notes = [], []
-    for (encoding, layout), files in batches.items():
-        layout = replace(layout, multiline=layout.multiline or multiline or encoding.wide)
-        parts.append((*_read(spark, source, files, encoding, layout, options), files[0]))
-        notes += _describe(encoding, layout)
+    for (encoding, dialect), files in batches.items():
+        dialect = replace(dialect, multiline=dialect.multiline or multiline or encoding.wide)
+        parts.append((*_read(spark, location, files, encoding, dialect, options), files[0]))
+        notes += _describe(encoding, dialect)
     _, names, first_file = parts[0]
     places = _places(names)
     frames = []
@@ -117,8 +117,10 @@ def _read_batches(
         frames.append(frame.selectExpr("status", "raw", *cells))
     united = reduce(lambda a, b: a.unionByName(b, allowMissingColumns=True), frames)
     names = [*names, *[""] * (len(places) - len(names))]
-    commas = all(layout.separator in (",", SPACES) for _, layout in batches)
-    return Rows(united, names, range(len(names)), [*dict.fromkeys(notes)], "." if commas else None)
+    commas = all(dialect.separator in (",", SPACES) for _, dialect in batches)
+    return RawRows(
+        united, names, range(len(names)), [*dict.fromkeys(notes)], "." if commas else None
+    )
 
 
 def _places(names: list[str]) -> dict[str | int, int]:
@@ -126,39 +128,39 @@ def _places(names: list[str]) -> dict[str | int, int]:
     return {fold(name) or place: place for place, name in enumerate(names)}
 
 
-def _describe(encoding: Encoding, layout: Layout) -> list[str]:
-    separator = {**SEPARATORS, SPACES: "spaces"}.get(layout.separator, repr(layout.separator))
-    header = "a header" if layout.header else "no header"
+def _describe(encoding: Encoding, dialect: Dialect) -> list[str]:
+    separator = {**SEPARATORS, SPACES: "spaces"}.get(dialect.separator, repr(dialect.separator))
+    header = "a header" if dialect.header else "no header"
     notes = [f"Text in {encoding}, separated by {separator}, with {header}."]
-    if titles := [title for title in layout.titles if _content(title, layout)]:
+    if titles := [title for title in dialect.titles if _content(title, dialect)]:
         notes.append(f"Left out above the table: {listed(titles, 3)}.")
-    if layout.header[1:]:
-        notes.append(f"Left out below the names: {listed(layout.header[1:], 3)}.")
+    if dialect.header[1:]:
+        notes.append(f"Left out below the names: {listed(dialect.header[1:], 3)}.")
     return notes
 
 
 def _read(
     spark: SparkSession,
-    source: Source,
+    location: Location,
     files: list[str],
     encoding: Encoding,
-    layout: Layout,
+    dialect: Dialect,
     options: ReadOptions,
 ) -> tuple[DataFrame, list[str]]:
     """The rows of `files` with their status, and the names of their columns."""
-    width, fill = len(layout.names), options.malformed == "fill"
-    spaced = layout.separator == SPACES
+    width, fill = len(dialect.names), options.malformed == "fill"
+    spaced = dialect.separator == SPACES
     # Spark calls short and long rows alike corrupt. Spare fields tell them apart.
     fields = [f"_f{i}" for i in range(1 if spaced else width + fill * _SPARE_FIELDS)]
-    reader = source.reader(
+    reader = location.reader(
         spark,
         options,
-        sep="\x1f" if spaced else layout.separator,
+        sep="\x1f" if spaced else dialect.separator,
         quote="" if spaced else '"',
-        escape=layout.escape,
+        escape=dialect.escape,
         encoding=encoding.charset,
-        header=bool(layout.titles or layout.header),  # drops the first; `_status` finds the rest
-        multiLine=layout.multiline,
+        header=bool(dialect.titles or dialect.header),  # drops the first; `_status` finds the rest
+        multiLine=dialect.multiline,
         ignoreLeadingWhiteSpace=True,
         ignoreTrailingWhiteSpace=True,
         columnNameOfCorruptRecord="_corrupt",
@@ -179,7 +181,7 @@ def _read(
         # Spark leaves a byte-order mark in the first field, and then misses its quotes.
         cells[0] = sql.replace(cells[0], r'^\ufeff"(.*)"$', "$1")
         # Naming every field also stops Spark from pruning some, which would hide ragged rows.
-        raw = f"concat_ws({sql.literal(layout.separator)}, {', '.join(fields)})"
+        raw = f"concat_ws({sql.literal(dialect.separator)}, {', '.join(fields)})"
         raw = f"if(_corrupt is null, {raw}, _corrupt)"
         ragged = f"coalesce({', '.join(fields[width:])})" if fill else "_corrupt"
         ragged += " is not null"
@@ -189,29 +191,31 @@ def _read(
         f"{ragged} as ragged",
         *(f"{cell} as c{place}" for place, cell in enumerate(cells)),
     )
-    return frame.selectExpr(f"{_status(layout)} as status", "*"), [*layout.names, *folders]
+    return frame.selectExpr(f"{_status(dialect)} as status", "*"), [*dialect.names, *folders]
 
 
-def _filler(layout: Layout) -> str:
+def _filler(dialect: Dialect) -> str:
     """The characters of a row that are not its content. Backticks fence a table in Markdown."""
-    return rf'[ \t\r\n"`\x1a\xa0\ufeff\\{re.escape(layout.separator)}]'
+    return rf'[ \t\r\n"`\x1a\xa0\ufeff\\{re.escape(dialect.separator)}]'
 
 
-def _content(row: str, layout: Layout) -> str:
-    return re.sub(_filler(layout), "", row)
+def _content(row: str, dialect: Dialect) -> str:
+    return re.sub(_filler(dialect), "", row)
 
 
-def _headings(layout: Layout) -> list[str]:
+def _headings(dialect: Dialect) -> list[str]:
     """The content of the rows above the data, less the first, which Spark's reader drops."""
-    return [key for row in [*layout.titles, *layout.header][1:] if (key := _content(row, layout))]
+    return [
+        key for row in [*dialect.titles, *dialect.header][1:] if (key := _content(row, dialect))
+    ]
 
 
-def _status(layout: Layout) -> str:
+def _status(dialect: Dialect) -> str:
     """Spark cannot skip lines, so titles and repeated headers are known by their content."""
-    filler, top = _filler(layout), [*layout.titles, *layout.header]
+    filler, top = _filler(dialect), [*dialect.titles, *dialect.header]
     # The first may recur where files were joined, but a header of numbers could equal a row.
-    keys = _headings(layout) + [
-        _content(row, layout) for row in top[:1] if any(map(str.isalpha, row))
+    keys = _headings(dialect) + [
+        _content(row, dialect) for row in top[:1] if any(map(str.isalpha, row))
     ]
     longest = 2 * max(map(len, top), default=0)
     branches = [

@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from sparkopt.errors import DataError
-from sparkopt.job.reading import ReadOptions, read_table
-from sparkopt.job.reading.files import HEAD_BYTES
+from sparkopt.tables import ReadOptions, read_table
+from sparkopt.tables.reading.files import HEAD_BYTES
 
 slow = pytest.mark.slow
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pyspark.ml.feature import IndexToString, StringIndexerModel
-from pyspark.sql import Column, DataFrame, Row
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from sparkopt.errors import DataError
-from sparkopt.job.config import DataConfig
-from sparkopt.job.preparation.columns import quoted
-from sparkopt.job.preparation.split import IS_TRAINING
+from sparkopt.tables.preparation.columns import quoted
+from sparkopt.tables.preparation.options import DataConfig
+from sparkopt.tables.preparation.split import IS_TRAINING
 
 LABEL = "y"  # the label as text, whatever its type
 
@@ -24,6 +24,8 @@ _ALWAYS_PLAUSIBLE_CLASSES = 20
 
 @dataclass(frozen=True)
 class Target:
+    """The label column, with its classes or with the scale of its numbers."""
+
     name: str
     task: Literal["classification", "regression"]
     type: str  # in Spark SQL's words
@@ -53,6 +55,24 @@ class Target:
         return named.withColumn(output, quoted(output).cast(self.type))
 
 
+@dataclass(frozen=True)
+class LabelSummary:
+    """What decides between classes and numbers. Only a numeric label has the last four."""
+
+    present: int
+    distinct: int  # approximate
+    low: float = 0.0
+    high: float = 0.0
+    whole: bool = False
+    class_numbers: int = 0  # how many of its values are small enough to number a class
+
+
+class _ClassCount(NamedTuple):
+    name: str
+    training: int
+    validation: int
+
+
 def add_likeliest(
     scored: DataFrame, scores: str, classes: tuple[str, ...], output: str
 ) -> DataFrame:
@@ -65,26 +85,26 @@ def add_likeliest(
     return named.withColumn(f"{output}_probability", 1 / total).drop(top, number)
 
 
-def label_statistics(data_type: T.DataType) -> list[Column]:
-    """The aggregates that `choose_target` reads."""
-    statistics = [
-        F.count(LABEL).alias("labelled"),
+def summarize_label(data_type: T.DataType) -> Column:
+    """An aggregate with the fields of `LabelSummary`."""
+    fields = [
+        F.count(LABEL).alias("present"),
         F.approx_count_distinct(LABEL, 0.02).alias("distinct"),
     ]
     if isinstance(data_type, T.NumericType):
         number = F.col(LABEL).cast("double")
         could_number_a_class = number.between(0, _HIGHEST_CLASS_NUMBER) & (number == F.rint(number))
-        statistics += [
+        fields += [
             F.min(number).alias("low"),
             F.max(number).alias("high"),
             F.bool_and(number == F.rint(number)).alias("whole"),
             F.size(F.collect_set(F.when(could_number_a_class, number))).alias("class_numbers"),
         ]
-    return statistics
+    return F.struct(*fields)
 
 
 def choose_target(
-    rows: DataFrame, name: str, data_type: T.DataType, statistics: Row, data: DataConfig
+    rows: DataFrame, name: str, data_type: T.DataType, summary: LabelSummary, data: DataConfig
 ) -> tuple[Target, list[str]]:
     """The target, not yet scaled, and lines that explain it."""
     is_number = isinstance(data_type, T.NumericType)
@@ -94,19 +114,19 @@ def choose_target(
             "see how the file is read with `sparkopt inspect`"
         )
     if data.task == "regression" or (
-        data.task is None and is_number and not _numbers_are_classes(statistics)
+        data.task is None and is_number and not _numbers_are_classes(summary)
     ):
-        hint = '; data.task = "classification" makes them classes' if statistics.whole else ""
-        values = f"values from {statistics.low:g} to {statistics.high:g}{hint}"
+        hint = '; data.task = "classification" makes them classes' if summary.whole else ""
+        values = f"values from {summary.low:g} to {summary.high:g}{hint}"
         return Target(name, "regression", "double"), [f"Task: regression of {name!r} ({values})"]
 
-    if data.task is None and _too_few_rows_per_class(statistics):
+    if data.task is None and _too_few_rows_per_class(summary):
         raise DataError(
             f"label {name!r} is text that differs in most rows: if it holds numbers, see how they "
             'are read with `sparkopt inspect`; if classes, set data.task = "classification"'
         )
     counts = _count_classes(rows, name, data.max_classes)
-    classes = tuple(sorted((row[LABEL] for row in counts), key=float if is_number else str))
+    classes = tuple(sorted((row.name for row in counts), key=float if is_number else str))
     shown = ", ".join(classes[:10]) + (", ..." if len(classes) > 10 else "")
     hint = '; data.task = "regression" makes them numbers' if is_number and not data.task else ""
     notes = [f"Task: classification of {name!r} into {len(classes):,} classes ({shown}{hint})"]
@@ -114,35 +134,35 @@ def choose_target(
     return Target(name, "classification", data_type.simpleString(), classes), notes
 
 
-def _numbers_are_classes(statistics: Row) -> bool:
+def _numbers_are_classes(summary: LabelSummary) -> bool:
     """Two whole numbers, or a numbering 0, 1, 2... or 1, 2, 3... that has no gaps."""
-    if not statistics.whole or _too_few_rows_per_class(statistics):
+    if not summary.whole or _too_few_rows_per_class(summary):
         return False
-    gapless = statistics.class_numbers == statistics.high - statistics.low + 1
-    return bool(statistics.distinct <= 2 or (statistics.low in (0, 1) and gapless))
+    gapless = summary.class_numbers == summary.high - summary.low + 1
+    return summary.distinct <= 2 or (summary.low in (0, 1) and gapless)
 
 
-def _too_few_rows_per_class(statistics: Row) -> bool:
-    plausible = max(_ALWAYS_PLAUSIBLE_CLASSES, statistics.labelled / _FEWEST_ROWS_PER_CLASS)
-    return bool(statistics.distinct > plausible)
+def _too_few_rows_per_class(summary: LabelSummary) -> bool:
+    plausible = max(_ALWAYS_PLAUSIBLE_CLASSES, summary.present / _FEWEST_ROWS_PER_CLASS)
+    return summary.distinct > plausible
 
 
-def _count_classes(rows: DataFrame, name: str, limit: int) -> list[Row]:
+def _count_classes(rows: DataFrame, name: str, limit: int) -> list[_ClassCount]:
     training = F.col(IS_TRAINING)
     sides = F.count_if(training).alias("training"), F.count_if(~training).alias("validation")
-    counts = rows.groupBy(LABEL).agg(*sides).limit(limit + 1).collect()
+    counts = [_ClassCount(*row) for row in rows.groupBy(LABEL).agg(*sides).take(limit + 1)]
     if len(counts) > limit:
         raise DataError(
             f"label {name!r} has more than {limit:,} classes: "
             "merge rare ones, or raise data.max_classes"
         )
     if len(counts) < 2:
-        raise DataError(f"label {name!r} is {counts[0][LABEL]!r} in every row: name another label")
+        raise DataError(f"label {name!r} is {counts[0].name!r} in every row: name another label")
     return counts
 
 
-def _check_unseen_classes(counts: list[Row], name: str) -> list[str]:
-    unseen = {row[LABEL]: row.validation for row in counts if not row.training}
+def _check_unseen_classes(counts: list[_ClassCount], name: str) -> list[str]:
+    unseen = {row.name: row.validation for row in counts if not row.training}
     if not unseen:
         return []
     rows, example = sum(unseen.values()), min(unseen)

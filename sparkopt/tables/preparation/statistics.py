@@ -9,10 +9,10 @@ from pyspark.ml.feature import Imputer, StandardScaler, StringIndexer, VectorAss
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from sparkopt.job.config import DataConfig
-from sparkopt.job.preparation.selection import Candidate
-from sparkopt.job.preparation.table import MISSING_CATEGORY, Feature, Scaling, numeric_parts
-from sparkopt.job.preparation.target import LABEL, Target
+from sparkopt.tables.preparation.options import DataConfig
+from sparkopt.tables.preparation.selection import Candidate
+from sparkopt.tables.preparation.table import MISSING_CATEGORY, Feature, Scaling, numeric_parts
+from sparkopt.tables.preparation.target import LABEL, Target
 
 _KEPT_BITS = 16
 _ROUNDING_NOISE = 1e-12
@@ -26,26 +26,26 @@ def fit_statistics(
     data: DataConfig,
 ) -> tuple[tuple[Feature, ...], Target]:
     numbers = {
-        (candidate.slot, part): value
+        (candidate.alias, part): value
         for candidate in candidates
         if candidate.kind in ("number", "date")
-        for part, value in numeric_parts(F.col(candidate.slot), candidate.kind).items()
+        for part, value in numeric_parts(F.col(candidate.alias), candidate.kind).items()
     }
     if target.task == "regression" and data.standardize_label:
         numbers[LABEL, "value"] = F.col(LABEL).cast("double")
     scalings: dict[str, dict[str, Scaling]] = {}
     fitted = _fit_scalings(training, list(numbers.values()), data.fill)
-    for (slot, part), scaling in zip(numbers, fitted, strict=True):
-        scalings.setdefault(slot, {})[part] = scaling
-    categories = _fit_categories(training, [c.slot for c in candidates if c.kind == "category"])
+    for (alias, part), scaling in zip(numbers, fitted, strict=True):
+        scalings.setdefault(alias, {})[part] = scaling
+    categories = _fit_categories(training, [c.alias for c in candidates if c.kind == "category"])
 
     features = tuple(
         Feature(
             candidate.name,
             candidate.kind,
-            _usable(scalings.get(candidate.slot, {}), candidate, data),
-            categories.get(candidate.slot, ()),
-            shapes.get(candidate.slot, ()),
+            _usable(scalings.get(candidate.alias, {}), candidate, data),
+            categories.get(candidate.alias, ()),
+            shapes.get(candidate.alias, ()),
         )
         for candidate in candidates
     )
@@ -93,11 +93,11 @@ def _rounded(fill: float, mean: float, deviation: float) -> Scaling:
     return Scaling(*(round(value / unit) * unit for value in (fill, mean, deviation)))
 
 
-def _fit_categories(training: DataFrame, slots: list[str]) -> dict[str, tuple[str, ...]]:
-    if not slots:
+def _fit_categories(training: DataFrame, aliases: list[str]) -> dict[str, tuple[str, ...]]:
+    if not aliases:
         return {}
     indexer = StringIndexer(
-        inputCols=slots, outputCols=[f"{s}_index" for s in slots], stringOrderType="alphabetAsc"
+        inputCols=aliases, outputCols=[f"{s}_index" for s in aliases], stringOrderType="alphabetAsc"
     )
-    labels = indexer.fit(training.select(*slots).fillna(MISSING_CATEGORY)).labelsArray
-    return dict(zip(slots, map(tuple, labels), strict=True))
+    labels = indexer.fit(training.select(*aliases).fillna(MISSING_CATEGORY)).labelsArray
+    return dict(zip(aliases, map(tuple, labels), strict=True))

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from sparkopt.job.reading import dates, numbers, sql
-from sparkopt.job.reading.options import ReadOptions
+from sparkopt.tables.reading import dates, numbers, sql
+from sparkopt.tables.reading.options import ReadOptions
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -37,7 +37,7 @@ _COMBINING = r"\u0300-\u036f\u3099\u309a"
 
 
 @dataclass(frozen=True)
-class Rows:
+class RawRows:
     """A source before typing. `frame` has `status`, `raw` and the columns c0, c1, ..."""
 
     frame: DataFrame
@@ -63,7 +63,7 @@ class Group:
 
 
 @dataclass
-class Census:
+class Profile:
     rows: dict[str, Group] = field(default_factory=dict)
     columns: dict[int, list[Group]] = field(default_factory=lambda: defaultdict(list))
     taken: bool = True
@@ -90,7 +90,7 @@ def tidied(cell: str) -> str:
     )
 
 
-def take_census(rows: Rows, options: ReadOptions) -> Census:
+def profile_rows(rows: RawRows, options: ReadOptions) -> Profile:
     from pyspark.sql.functions import expr
 
     likely_number = sql.matches("cell", numbers.LIKELY)
@@ -109,17 +109,17 @@ def take_census(rows: Rows, options: ReadOptions) -> Census:
         )
         .collect()
     )
-    census = Census()
+    profile = Profile()
     for place, *facts in sorted(summary, key=str):
         group = Group(*facts)
         if place == 0:
-            census.rows[group.shape] = group
+            profile.rows[group.shape] = group
         else:
-            census.columns[rows.text[place - 1]].append(group)
-    return census
+            profile.columns[rows.text[place - 1]].append(group)
+    return profile
 
 
-def _distinct_cells(rows: Rows, options: ReadOptions) -> DataFrame:
+def _distinct_cells(rows: RawRows, options: ReadOptions) -> DataFrame:
     """Each distinct `text` of each `place`, with its count. Place 0 stands for the whole row.
 
     Plain numbers and rows of data are `known` at once, and are reduced to one example.

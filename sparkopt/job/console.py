@@ -1,4 +1,4 @@
-"""Reading a source aloud: the job prints every guess that it makes."""
+"""What the job prints, which includes every guess that it makes about a file."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from pyspark.sql import DataFrame, SparkSession
 
-from sparkopt.job.reading import ReadOptions, read_table
+from sparkopt.tables import ReadOptions, read_table
 
 
 def say(*lines: str) -> None:
-    # Flushed, because spark-submit reads this through a pipe.
+    """Print lines at once, since spark-submit reads them through a pipe."""
     print(*lines, sep="\n", flush=True)
 
 

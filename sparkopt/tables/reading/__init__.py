@@ -1,0 +1,1 @@
+"""From a path or the name of a table to a typed DataFrame. `table.read_table` is the way in."""
