@@ -132,7 +132,13 @@ def test_quoting():
     assert dialect(CLEAN + '4,"two\nlines",5\n').multiline
     assert dialect(CLEAN + '4,"a ""b"" c",5\n').escape == '"'
     assert dialect(CLEAN + '4,"a \\"b\\" c",5\n').escape == "\\"
+    assert dialect(CLEAN + '4,"12\\"",5\n').escape == "\\"
     assert dialect(CLEAN + '4,"C:\\",5\n').escape == '"'
+
+
+def test_a_cell_may_be_long_and_a_separator_several_characters():
+    assert dialect(CLEAN + f'4,"{"x" * 200_000}",5\n').names == NAMES
+    assert dialect('"a::b"::c\n1::2\n', separator="::").names == ("a::b", "c")
 
 
 def test_a_head_may_end_inside_a_quoted_field():
@@ -152,17 +158,39 @@ def test_a_head_may_end_inside_a_character():
     assert detect_encoding("Kö".encode()[:-1]).codec == "utf-8"
 
 
+@pytest.mark.parametrize("codec", ["utf-8", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+def test_the_encoding_is_judged_by_whole_lines(codec):
+    head = ("Köln,José\n" * 20).encode(codec)[:-4]
+    assert detect_encoding(head, complete=False).codec == codec
+
+
+@pytest.mark.parametrize("text", ["a,b\n1,2\n", "a,b\n1,2\n\x1a", "a,b\n\f1,2\n"])
+def test_ascii_is_read_as_utf_8(text):
+    assert detect_encoding(text.encode()).codec == "utf-8"
+
+
 @pytest.mark.parametrize(
-    ("data", "message"),
+    ("data", "value"),
     [
-        ("город\nМосква\n".encode("cp1251"), "neither UTF-8 nor Windows-1252.*read.encoding"),
-        ("Köln\n".encode() + "Köln\n".encode("cp1252"), "not UTF-8, though other text is"),
-        (bytes(range(256)), "not text"),
+        ("id,city\n1,Köln\n".encode("cp1252"), "Köln"),
+        ("город\nМосква\n".encode("cp1251"), "ãîðîä"),
+        ("Köln\n".encode() + "Köln\n".encode("cp1252"), "KÃ¶ln"),
     ],
 )
-def test_unknown_encodings_are_refused(data, message):
-    with pytest.raises(DataError, match=message):
-        detect_encoding(data)
+def test_a_file_that_is_not_unicode_shows_a_value(data, value):
+    (note,) = detect_encoding(data).notes()
+    assert repr(value) in note
+    assert "read.encoding" in note
+
+
+def test_unicode_and_a_given_encoding_need_no_note():
+    assert detect_encoding("Köln\n".encode()).notes() == []
+    assert detect_encoding("Köln\n".encode("cp1252"), "windows-1252").notes() == []
+
+
+def test_other_bytes_are_refused():
+    with pytest.raises(DataError, match="not text"):
+        detect_encoding(bytes(range(256)))
 
 
 def test_match_column():
@@ -198,6 +226,16 @@ def test_advice_survives_the_shell():
     assert shlex.split(type_setting("a b.c", "string"))[1] == 'read.types."a b.c"=string'
 
 
-def test_importing_does_not_load_spark():
-    code = "import sys, sparkopt.job.reading; sys.exit('pyspark' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+@pytest.mark.parametrize(
+    ("modules", "unwanted"),
+    [
+        ("sparkopt.job.reading, sparkopt.job.cli", "pyspark torch chardet pydantic"),
+        ("sparkopt.tables.preparation.fitting, sparkopt.tables.preparation.text", "sparkopt.job"),
+        # What executors import, which may lack the driver's packages.
+        ("sparkopt.job.models, sparkopt.job.objectives, sparkopt.optim", "chardet pydantic"),
+    ],
+)
+def test_importing_loads_no_more_than_it_must(modules, unwanted):
+    code = f"import sys, {modules}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not set(loaded) & set(unwanted.split())

@@ -165,6 +165,21 @@ def test_rows_past_the_head_decide_too(read):
     table = read(f'n,text\n{filler}2.5,"Köln\n€"\n'.encode("cp1252"))
     found = rows(table)
     assert (len(found), found[-1]) == (PAST_THE_HEAD + 1, (2.5, "Köln\n€"))
+    assert any("Köln" in note and "read.encoding" in note for note in table.notes)
+
+
+@slow
+def test_the_first_accent_may_lie_deep_in_one_long_line(read):
+    records = [{"text": "x" * 100}] * PAST_THE_HEAD + [{"text": "Köln"}]
+    table = read(json.dumps(records, ensure_ascii=False).encode("cp1252"), "data.json")
+    assert rows(table)[-1] == ("Köln",)
+
+
+@slow
+def test_a_damaged_character_in_unicode_is_shown(read):
+    table = read("n,city\n1,K\ufffdln\n2,São Paulo\n")
+    assert rows(table) == [(1, "K\ufffdln"), (2, "São Paulo")]
+    assert any("'K\ufffdln' has a damaged character" in note for note in table.notes)
 
 
 def test_types_carry_over_to_a_file_to_be_scored(read):

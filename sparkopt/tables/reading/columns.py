@@ -32,6 +32,8 @@ def family_of(type_name: str | None) -> str | None:
 
 @dataclass(frozen=True)
 class Conversion:
+    """The SQL that gives a column of text its type, and what the user should hear of it."""
+
     type: str
     sql: str
     notes: Sequence[str] = ()
@@ -39,6 +41,8 @@ class Conversion:
 
 @dataclass(frozen=True)
 class TextColumn:
+    """A column that is still text, with the shapes of its cells and the type asked for."""
+
     name: str
     cell: str
     """The name of its column in the frame of `RawRows`."""

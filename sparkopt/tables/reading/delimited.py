@@ -13,7 +13,7 @@ from sparkopt.errors import DataError
 from sparkopt.tables.names import counted, fold, listed, shown
 from sparkopt.tables.reading import sql
 from sparkopt.tables.reading.dialect import SEPARATORS, Dialect, detect_dialect
-from sparkopt.tables.reading.encoding import Encoding, detect_encoding
+from sparkopt.tables.reading.encoding import Encoding
 from sparkopt.tables.reading.files import HEAD_BYTES, Location, escape_glob, file_name, read_lines
 from sparkopt.tables.reading.options import ReadOptions, setting
 from sparkopt.tables.reading.profile import (
@@ -41,6 +41,7 @@ _TOTAL = r"(?i)\W*(?:grand |sub)?(?:totals?|summe|gesamt)\W*"
 def read_delimited(
     spark: SparkSession, location: Location, options: ReadOptions
 ) -> tuple[RawRows, Profile]:
+    """Read the files as text, and refuse rows that do not belong unless an option settles them."""
     batches = _survey(spark, location, options)
     rows = _read_batches(spark, location, batches, options)
     profile = profile_rows(rows, options)
@@ -72,14 +73,14 @@ def read_delimited(
 
 
 def _survey(spark: SparkSession, location: Location, options: ReadOptions) -> Batches:
-    """Every file's head is read, so that one with other columns cannot pass for the first."""
+    """Read the head of every file, so that one with other columns cannot pass for the first."""
     size = HEAD_BYTES if len(location.files) <= 16 else HEAD_BYTES // 16
     batches: Batches = defaultdict(list)
     with ThreadPoolExecutor(max_workers=8) as pool:
         heads = pool.map(lambda file: read_lines(spark, file, size), location.files)
         for file, head in zip(location.files, heads, strict=True):
             try:
-                encoding = detect_encoding(head.data, options.encoding)
+                encoding = location.encoding(spark, [file], head, options)
                 if (text := encoding.decode(head.data)).strip():
                     batches[encoding, detect_dialect(text, options, head.complete)].append(file)
             except DataError as error:
@@ -131,7 +132,7 @@ def _places(names: list[str]) -> dict[str | int, int]:
 def _describe(encoding: Encoding, dialect: Dialect) -> list[str]:
     separator = {**SEPARATORS, SPACES: "spaces"}.get(dialect.separator, repr(dialect.separator))
     header = "a header" if dialect.header else "no header"
-    notes = [f"Text in {encoding}, separated by {separator}, with {header}."]
+    notes = [f"Text in {encoding}, separated by {separator}, with {header}.", *encoding.notes()]
     if titles := [title for title in dialect.titles if _content(title, dialect)]:
         notes.append(f"Left out above the table: {listed(titles, 3)}.")
     if dialect.header[1:]:

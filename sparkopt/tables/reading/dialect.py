@@ -12,7 +12,13 @@ from sparkopt.tables.reading.dates import is_date
 from sparkopt.tables.reading.numbers import is_number
 from sparkopt.tables.reading.options import ReadOptions, setting
 from sparkopt.tables.reading.profile import BOOLEANS, MISSING
-from sparkopt.tables.reading.records import SPACES, Record, detect_escape, split_records
+from sparkopt.tables.reading.records import (
+    SPACES,
+    Record,
+    detect_escape,
+    likely_escape,
+    split_records,
+)
 
 SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "pipes"}
 _SAMPLE_ROWS = 200
@@ -21,6 +27,8 @@ _NAMES_SETTING = setting("column_names", ["a", "b", "..."])
 
 @dataclass(frozen=True)
 class Dialect:
+    """How one delimited file is written: its punctuation, and the lines above its data."""
+
     separator: str
     escape: str
     names: tuple[str, ...]
@@ -32,7 +40,7 @@ class Dialect:
 
 
 def detect_dialect(text: str, options: ReadOptions, complete: bool = True) -> Dialect:
-    """The dialect of a file that starts with `text`, which is all of it if `complete`."""
+    """Find the dialect of a file that starts with `text`, which is all of it if `complete`."""
     lines = re.split(r"\r\n|\r|\n", text)
     if not complete:
         del lines[-1]
@@ -41,8 +49,9 @@ def detect_dialect(text: str, options: ReadOptions, complete: bool = True) -> Di
     if lines and (declared := re.fullmatch(r'"?sep=(.)"?\W*', lines[0], re.IGNORECASE)):
         separator, skip = separator or declared[1], max(skip, 1)
     body = "".join(line + "\n" for line in lines[skip:])
-    escape = str((options.options or {}).get("escape") or detect_escape(body))
-    separator = separator or _detect_separator(body, escape)
+    escape = str((options.options or {}).get("escape") or "")
+    separator = separator or _detect_separator(body, escape or likely_escape(body))
+    escape = escape or detect_escape(body, separator)
 
     records = list(split_records(body, separator, escape, line=skip + 1))
     rows = [record for record in records[: 5 * _SAMPLE_ROWS] if record.filled]

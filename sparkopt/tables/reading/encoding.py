@@ -2,27 +2,27 @@
 
 import codecs
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sparkopt.errors import DataError
 from sparkopt.tables.names import shown
 from sparkopt.tables.reading import sql
 from sparkopt.tables.reading.options import setting
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+_CANDIDATES = (
+    *("utf-8", "utf-8-sig", "cp1252"),
+    *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+)
 _HIGH_BYTES = bytes(range(128, 256))
 
 
 @dataclass(frozen=True)
 class Encoding:
+    """An encoding under Python's name for it. `str` gives the name that people use."""
+
     codec: str
+    example: str | None = field(default=None, compare=False)
+    """A value that is not ASCII, if the encoding is a guess."""
 
     def __str__(self) -> str:
         name = self.codec.replace("cp125", "windows-125").replace("-le", "le").replace("-be", "be")
@@ -42,6 +42,15 @@ class Encoding:
         """The name for Spark's reader. Spark 4 knows no code page but Latin-1; see `restore`."""
         return "ISO-8859-1" if self.single_byte else str(self)
 
+    def notes(self) -> list[str]:
+        """Other scripts pass for Windows-1252, so the user gets a value to check."""
+        if not (self.single_byte and self.example):
+            return []
+        return [
+            f"Read as {self}, it has {shown(self.example)}. If that is garbled, name its "
+            f"encoding, as in {setting('encoding', 'windows-1251')}."
+        ]
+
     def restore(self, value: str) -> str:
         """SQL that turns text read as `charset` into the characters that the file means."""
         if not self.single_byte:
@@ -58,44 +67,32 @@ class Encoding:
         return text.removeprefix("\ufeff")
 
 
-UTF_8, WINDOWS_1252 = Encoding("utf-8"), Encoding("cp1252")
+UTF_8 = Encoding("utf-8")
 
 
-def detect_encoding(head: bytes, given: str | None = None) -> Encoding:
+def detect_encoding(head: bytes, given: str | None = None, *, complete: bool = True) -> Encoding:
+    """Find the encoding of a file that starts with `head`, which is all of it if `complete`."""
     if given is not None:
-        return Encoding(codecs.lookup(given).name.removesuffix("-sig"))
-    for mark, codec in _MARKS.items():
-        if head.startswith(mark):
-            return Encoding(codec)
-    start = head[:4096]
-    for codec, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
-        if start[high::2].count(0) > len(start) / 4 > 10 * start[low::2].count(0):
-            return Encoding(codec)
-    if len(re.findall(rb"[\x00-\x08\x0e-\x19]", start)) > max(8, len(start) / 20):
-        raise DataError(f"it is not text: name its format, as in {setting('format', 'parquet')}")
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError:
-        return _code_page(head)
-    return UTF_8
+        return _named(given)
+    import chardet  # only the driver needs it
 
-
-def _code_page(head: bytes) -> Encoding:
-    text = head.decode("utf-8", "replace")
-    broken = text.count("\ufffd")
-    if len(re.findall(r"[^\x00-\x7f\ufffd]", text)) >= broken:
-        raise mixed_encodings(re.findall(r".{0,20}\ufffd.{0,20}", text)[0])
-    # Western words never have four accented letters in a row; words of other scripts do.
-    if foreign := re.search(rb"[\x80-\xff]{4,}", head):
-        raise DataError(
-            f"it is neither UTF-8 nor Windows-1252 (it has the bytes {foreign[0][:6].hex(' ')}): "
-            f"name its encoding, as in {setting('encoding', 'windows-1251')}"
-        )
-    return WINDOWS_1252
-
-
-def mixed_encodings(example: str) -> DataError:
-    return DataError(
-        f"{shown(example)} has bytes that are not UTF-8, though other text is: "
-        f"save it in one encoding, or accept the damage with {setting('encoding', 'utf-8')}"
+    whole_lines = 0 if complete else max(head.rfind(b"\n"), head.rfind(b"\r")) + 1
+    guess = chardet.detect(
+        head, max_bytes=whole_lines or len(head) or 1, include_encodings=_CANDIDATES
     )
+    encoding = _named(guess["encoding"] or UTF_8.codec)
+    text = encoding.decode(head[: whole_lines or None])
+    _check_is_text(text[:4096])
+    if text.isascii():  # which shows no more than the width of a character
+        return encoding if encoding.wide else UTF_8
+    values = re.split(r'[,;|"\t\r\n]', text)
+    return Encoding(encoding.codec, next(value for value in values if not value.isascii()).strip())
+
+
+def _named(name: str) -> Encoding:
+    return Encoding(codecs.lookup(name).name.removesuffix("-sig"))
+
+
+def _check_is_text(start: str) -> None:
+    if len(re.findall(r"[\x00-\x08\x0e-\x19]", start)) > max(8, len(start) / 20):
+        raise DataError(f"it is not text: name its format, as in {setting('format', 'parquet')}")

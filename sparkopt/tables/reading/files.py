@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,8 @@ from urllib.parse import unquote
 
 from sparkopt.errors import DataError
 from sparkopt.tables.names import counted, listed
+from sparkopt.tables.reading import sql
+from sparkopt.tables.reading.encoding import Encoding, detect_encoding
 from sparkopt.tables.reading.options import ReadOptions, setting
 
 if TYPE_CHECKING:
@@ -43,17 +46,23 @@ _TABLE_NAME = r"(\w+|`[^`]+`)(\.(\w+|`[^`]+`)){0,2}"
 
 @dataclass(frozen=True)
 class Head:
+    """The first bytes of a file, which are `complete` if there are no more."""
+
     data: bytes
     complete: bool
 
 
 @dataclass(frozen=True)
 class Location:
+    """Where the data is, and in which format."""
+
     format: str
     path: str
     files: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()
     """Files beside the data, such as a README."""
+    search_for_accents: bool = False
+    """Whether the encoding is to be judged by lines from all over a file, not by its head."""
 
     @property
     def root(self) -> str | None:
@@ -71,6 +80,15 @@ class Location:
         if self.root and file_name(self.files[0]) != file_name(self.path):
             ours["basePath"] = self.root
         return spark.read.format(self.format).options(**{**ours, **(options.options or {})})
+
+    def encoding(
+        self, spark: SparkSession, files: Sequence[str], head: Head, options: ReadOptions
+    ) -> Encoding:
+        """Find the encoding of some of these files, the first of which starts with `head`."""
+        encoding = detect_encoding(head.data, options.encoding, complete=head.complete)
+        if self.search_for_accents and not encoding.wide:
+            return detect_encoding(_lines_beyond_ascii(spark, files))
+        return encoding
 
     def notes(self) -> list[str]:
         notes = [f"Read {counted(len(self.files), 'file')}."] if len(self.files) > 1 else []
@@ -203,6 +221,17 @@ def read_head(spark: SparkSession, file: str, size: int = HEAD_BYTES) -> Head:
     finally:
         stream.close()
     return Head(data[:size], len(data) <= size)
+
+
+def _lines_beyond_ascii(spark: SparkSession, files: Sequence[str]) -> bytes:
+    """Collect the first lines that are not ASCII. Of a very long line, a stretch will do."""
+    lines = spark.read.text(list(map(escape_glob, files)))
+    lines = lines.selectExpr("decode(binary(value), 'ISO-8859-1') as line")
+    high = r"[^\x00-\x7f]"
+    stretch = sql.extract("line", f"(?s)({high}.{{0,1000}}{high}*)")
+    before = f"right(left(line, regexp_instr(line, {sql.literal(high)}) - 1), 1000)"
+    found = lines.where(f"line rlike {sql.literal(high)}").selectExpr(f"{before} || {stretch}")
+    return "".join(f"{line}\n" for (line,) in found.take(1000)).encode("latin-1")
 
 
 def read_lines(spark: SparkSession, file: str, size: int = HEAD_BYTES) -> Head:

@@ -24,7 +24,19 @@ _TYPE_SPELLINGS = {
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The keys of the config's `[read]` table. `None` means "detect it"."""
+    r"""What you know about a source, for `read_table`. Whatever is left as None is detected.
+
+    These are also the keys of the config's `[read]` table. docs/files.md explains each.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from sparkopt.tables import ReadOptions, read_table
+        >>> path = Path("visits.csv").absolute()
+        >>> _ = path.write_text("day,guests\n01/02/2024,-999\n")
+        >>> options = ReadOptions(date_format="day-first", missing=["-999"])
+        >>> read_table(spark, str(path), options).frame.first()
+        Row(day=datetime.date(2024, 2, 1), guests=None)
+    """
 
     format: str | None = None
     """csv, json, parquet, table, or any other format that the session has."""

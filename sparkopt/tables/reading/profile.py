@@ -64,6 +64,8 @@ class Group:
 
 @dataclass
 class Profile:
+    """The groups of rows by their status, and the groups of cells in each column of text."""
+
     rows: dict[str, Group] = field(default_factory=dict)
     columns: dict[int, list[Group]] = field(default_factory=lambda: defaultdict(list))
     taken: bool = True
@@ -79,6 +81,7 @@ class Profile:
 
 
 def kept(options: ReadOptions) -> tuple[str, ...]:
+    """Give the statuses of the rows that stay in the table."""
     return (DATA,) if options.totals == "skip" else (DATA, TOTAL)
 
 
@@ -91,6 +94,7 @@ def tidied(cell: str) -> str:
 
 
 def profile_rows(rows: RawRows, options: ReadOptions) -> Profile:
+    """Count the rows of each status and the cells of each shape, in one Spark job."""
     from pyspark.sql.functions import expr
 
     likely_number = sql.matches("cell", numbers.LIKELY)

@@ -11,7 +11,7 @@ from sparkopt.errors import DataError
 from sparkopt.tables.names import check_width, counted, find_duplicate, fold, shown, tidy
 from sparkopt.tables.reading import sql
 from sparkopt.tables.reading.columns import family_of
-from sparkopt.tables.reading.encoding import UTF_8, Encoding, detect_encoding
+from sparkopt.tables.reading.encoding import UTF_8, Encoding
 from sparkopt.tables.reading.files import Location, parquet_schema, read_head
 from sparkopt.tables.reading.options import ReadOptions, plain_type, setting
 from sparkopt.tables.reading.profile import DATA, EMPTY, MALFORMED, Profile, RawRows, profile_rows
@@ -39,7 +39,7 @@ def read_typed(
             _name_illegal_column(spark, location, error)
             raise
         note = f"{location.format.capitalize()}, with its own types."
-    rows = _rows(frame, frame.columns, options, note, None)
+    rows = _rows(frame, frame.columns, options, [note], None)
     return rows, profile_rows(rows, options) if rows.text else Profile(taken=False)
 
 
@@ -60,8 +60,9 @@ def _name_illegal_column(spark: SparkSession, location: Location, error: Excepti
 def read_json(
     spark: SparkSession, location: Location, options: ReadOptions
 ) -> tuple[RawRows, Profile]:
+    """Read JSON lines or a JSON array. Its strings are then typed like the cells of a CSV."""
     head = next(h for file in location.files if (h := read_head(spark, file)).data)
-    encoding = detect_encoding(head.data, options.encoding)
+    encoding = location.encoding(spark, location.files, head, options)
     text = encoding.decode(head.data).strip()
     array = text.startswith("[") and not re.match(r"\[.*\]\s*\n\s*\[", text)
     keys = _first_keys(text, array)
@@ -72,7 +73,7 @@ def read_json(
     # Spark sorts the keys; people expect the order of the file.
     names = sorted(set(frame.columns) - {_CORRUPT}, key=lambda n: (keys.get(n, len(keys)), n))
     note = f"{'A JSON array' if array else 'JSON lines'} in {encoding}."
-    rows = _rows(frame, names, options, note, encoding)
+    rows = _rows(frame, names, options, [note, *encoding.notes()], encoding)
     profile = profile_rows(rows, options)
     if profile.count(MALFORMED) and options.malformed != "skip":
         raise DataError(
@@ -129,7 +130,7 @@ def _rows(
     frame: DataFrame,
     names: Sequence[str],
     options: ReadOptions,
-    note: str,
+    notes: Sequence[str],
     json_encoding: Encoding | None,
 ) -> RawRows:
     check_width(len(names))
@@ -159,4 +160,4 @@ def _rows(
         status = sql.case([(valid, status), (remark, f"'{EMPTY}'")], f"'{MALFORMED}'")
     frame = frame.toDF(*(f"_f{i}" for i in range(len(frame.columns))))
     frame = frame.selectExpr(f"{status} as status", f"{raw} as raw", *cells)
-    return RawRows(frame, list(map(tidy, names)) if json_encoding else names, text, [note])
+    return RawRows(frame, list(map(tidy, names)) if json_encoding else names, text, notes)

@@ -10,11 +10,10 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from sparkopt.errors import DataError
-from sparkopt.tables.names import counted, find_duplicate, fold, listed
+from sparkopt.tables.names import counted, find_duplicate, fold, listed, shown
 from sparkopt.tables.reading import sql
 from sparkopt.tables.reading.columns import Conversion, TextColumn, choose_conversions
 from sparkopt.tables.reading.delimited import read_delimited
-from sparkopt.tables.reading.encoding import WINDOWS_1252, mixed_encodings
 from sparkopt.tables.reading.files import Location, locate
 from sparkopt.tables.reading.options import ReadOptions, plain_type, setting
 from sparkopt.tables.reading.profile import (
@@ -40,6 +39,8 @@ _TEXT_ONLY = ("encoding", "malformed", "missing", "decimal", "date_format")
 
 @dataclass(frozen=True)
 class Table:
+    """What `read_table` gives: the rows, and an account of how they were read."""
+
     frame: DataFrame
     notes: list[str]
     """How the source was read, a sentence each."""
@@ -68,16 +69,35 @@ def _brief(text: str | None) -> str:
 
 
 def read_table(spark: SparkSession, source: str, options: ReadOptions | None = None) -> Table:
-    """Reads a file, folder, glob, URI or catalog table.
+    r"""Read a file, a folder, a glob, a URI or a catalog table as a typed DataFrame.
+
+    The encoding, the separator, the header and the type of each column are detected, unless
+    `options` gives them. The table's notes say what was found, converted and left out.
 
     Raises:
-        DataError: in one line, with the cause and the option that settles it.
+        DataError: If the source cannot be read, or could mean two things. The message is one line,
+            with the cause and the option that settles it.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from sparkopt.tables import read_table
+        >>> path = Path("prices.csv").absolute()
+        >>> _ = path.write_text("city;price\nBonn;1.234,50\nUlm;#N/A\n")
+        >>> print(read_table(spark, str(path)).describe())
+        Text in UTF-8, separated by semicolons, with a header.
+        2 rows.
+        'price': 1 missing value ('#N/A').
+        'price': read with a decimal comma.
+        <BLANKLINE>
+        column  type    row 1   row 2
+        city    string  Bonn    Ulm
+        price   double  1234.5  null
     """
     options = options or ReadOptions()
     try:
-        located = locate(spark, str(source), options)
-        rows, profile = _read_rows(spark, located, options)
-        notes = [*rows.notes, *located.notes(), *_unused(located, rows, options)]
+        location = locate(spark, str(source), options)
+        rows, profile = _read_rows(spark, location, options)
+        notes = [*rows.notes, *location.notes(), *_unused(location, rows, options)]
         return _type_rows(rows, profile, options, notes)
     except DataError as error:
         raise DataError(f"Cannot read {source}: {error}") from None
@@ -106,23 +126,22 @@ def _cause(error: Exception) -> str:
 
 
 def _read_rows(
-    spark: SparkSession, source: Location, options: ReadOptions
+    spark: SparkSession, location: Location, options: ReadOptions
 ) -> tuple[RawRows, Profile]:
-    read = _READERS.get(source.format, read_typed)
-    rows, profile = read(spark, source, options)
-    garbled = profile.garbled()
-    if garbled and source.format in _READERS and options.encoding is None:
-        # The head was plain ASCII, or the file really holds replacement characters.
-        text = f"concat_ws('', {', '.join(f'c{place}' for place in rows.text)})"
-        other_letters = sql.literal(r"[^\x00-\x7f\ufffd]")
-        if not rows.frame.where(f"{text} rlike {other_letters}").isEmpty():
-            raise mixed_encodings(garbled)
-        return read(spark, source, replace(options, encoding=WINDOWS_1252.codec))
+    read = _READERS.get(location.format, read_typed)
+    rows, profile = read(spark, location, options)
+    if location.format not in _READERS or options.encoding or not profile.garbled():
+        return rows, profile
+    # The first accent may lie past the head, where the guess at the encoding did not look.
+    rows, profile = read(spark, replace(location, search_for_accents=True), options)
+    if garbled := profile.garbled():
+        note = f"{shown(garbled)} has a damaged character: correct it, or set read.encoding."
+        rows = replace(rows, notes=[*rows.notes, note])
     return rows, profile
 
 
-def _unused(source: Location, rows: RawRows, options: ReadOptions) -> list[str]:
-    keys = () if source.format == "csv" else _CSV_ONLY if rows.text else _CSV_ONLY + _TEXT_ONLY
+def _unused(location: Location, rows: RawRows, options: ReadOptions) -> list[str]:
+    keys = () if location.format == "csv" else _CSV_ONLY if rows.text else _CSV_ONLY + _TEXT_ONLY
     unused = [key for key in keys if getattr(options, key) is not None]
     return [f"read.{key} has no effect on this source." for key in unused]
 
