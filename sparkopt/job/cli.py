@@ -49,11 +49,11 @@ def _train(args: argparse.Namespace) -> None:
 def _predict(args: argparse.Namespace) -> None:
     from sparkopt.job.config import ReadConfig
     from sparkopt.job.parsing import load_config
-    from sparkopt.job.predict import predict
+    from sparkopt.job.predict import Scoring, predict
 
     read = load_config(ReadConfig, None, args.set).read
-    names = ("column", "overwrite", "batch_size", "on_invalid", "precision", "device")
-    predict(args.model, args.data, args.output, read, **{n: getattr(args, n) for n in names})
+    scoring = Scoring(args.column, args.batch_size, args.on_invalid, args.precision, args.device)
+    predict(args.model, args.data, args.output, read, scoring, overwrite=args.overwrite)
 
 
 def _inspect(args: argparse.Namespace) -> None:

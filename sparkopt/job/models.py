@@ -12,7 +12,6 @@ from typing import Any, get_type_hints
 import torch
 from torch import Tensor, nn
 
-from sparkopt.job.parsing import convert
 from sparkopt.job.user_code import load_function
 from sparkopt.optim.names import check_name
 
@@ -20,11 +19,13 @@ _FROM_DATA = ("input_shape", "outputs")
 
 
 class MLP(nn.Module):
+    """Flattens a row, and puts it through a linear layer and a ReLU for each of `hidden`."""
+
     def __init__(
         self,
         input_shape: Sequence[int],
         outputs: int,
-        hidden: Sequence[int] = (256, 128, 100),
+        hidden: tuple[int, ...] = (256, 128, 100),
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
@@ -47,9 +48,9 @@ class CNN(nn.Module):
         self,
         input_shape: Sequence[int],
         outputs: int,
-        image_shape: Sequence[int] = (),
-        channels: Sequence[int] = (16, 32),
-        hidden: Sequence[int] = (128,),
+        image_shape: tuple[int, ...] = (),
+        channels: tuple[int, ...] = (16, 32),
+        hidden: tuple[int, ...] = (128,),
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
@@ -84,6 +85,17 @@ class WordLSTM(nn.Module):
     def forward(self, words: Tensor) -> Tensor:
         states, _ = self.lstm(self.dropout(self.embedding(words)))
         return self.head(self.dropout(states)).transpose(1, 2)
+
+
+class NextWord(nn.Module):
+    """Keeps only a language model's scores for the word after the last."""
+
+    def __init__(self, language_model: nn.Module) -> None:
+        super().__init__()
+        self.language_model = language_model
+
+    def forward(self, words: Tensor) -> Tensor:
+        return self.language_model(words)[:, :, -1]
 
 
 _BUILT_IN: dict[str, type[nn.Module]] = {"mlp": MLP, "cnn": CNN, "lstm": WordLSTM}
@@ -131,6 +143,8 @@ def resolve_model(name: str, options: dict[str, Any]) -> tuple[Callable[..., Any
             raise ValueError(f"{name} needs the argument {key!r}: set model.{key}")
     if name not in _BUILT_IN:
         return factory, options
+
+    from sparkopt.job.parsing import convert  # executors import this module, and lack pydantic
 
     hints = get_type_hints(_BUILT_IN[name].__init__)
     checked = {k: convert(v, hints[k], f"model.{k}") for k, v in (defaults | options).items()}

@@ -1,111 +1,74 @@
-"""TOML files, `--set` arguments and stored JSON, checked against dataclasses and their types."""
+"""TOML files, `--set` arguments and stored JSON as dataclasses.
+
+pydantic does the checking. This module reads the arguments, and words pydantic's findings.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import json
 import tomllib
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from pydantic import TypeAdapter, ValidationError
 
 from sparkopt.optim.names import check_name
 
 T = TypeVar("T")
 
+_UNKNOWN_KEY = "unexpected_keyword_argument"
 _IN_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
-
-
-class _Argument(str):
-    """The text after `=` in a `--set`. The type of its key decides how it reads."""
-
-    def as_toml(self) -> Any:
-        try:
-            return tomllib.loads(f"value = {self}")["value"]
-        except tomllib.TOMLDecodeError:
-            return {"true": True, "false": False}.get(self.casefold(), str(self))
-
-    def readings(self) -> Iterator[Any]:
-        yield self.as_toml()
-        yield str(self)
-        # A shell strips the quotes from ["a","b"], so a list needs neither quotes nor brackets.
-        items = self.removeprefix("[").removesuffix("]").split(",")
-        yield [_Argument(item.strip()) for item in items if item.strip()]
-
-
-class _WrongType(ValueError):
-    def __init__(self, value: Any, kind: Any, key: str) -> None:
-        super().__init__(f"{key} must be {_in_words(kind)}, not {value!r}")
 
 
 def load_config(kind: type[T], path: str | None, settings: Iterable[str] = ()) -> T:
     """Read a TOML file, if there is one, then apply `key=value` settings in order."""
     tables = _read_toml(Path(path)) if path else {}
     for setting in settings:
-        _apply(setting, tables)
+        _apply(setting, tables, kind)
+    for name, table in tables.items():
+        if isinstance(table, dict) and _keys(_inside(kind, name)).keys() == {"name", "options"}:
+            # Such a table takes any key, and the model or optimizer that it names checks them.
+            tables[name] = {"name": table.pop("name", None), "options": table}
     return convert(tables, kind)
 
 
 def convert(value: Any, kind: Any, key: str = "") -> Any:
-    """Plain values as the type `kind`, or a ValueError that names the `key` at fault."""
-    if isinstance(value, _Argument):
-        if kind is Any:
-            return value.as_toml()
-        return _first_that_fits([(reading, kind) for reading in value.readings()], value, kind, key)
-    origin, arguments = get_origin(kind), get_args(kind)
-    if kind is Any:
-        is_table = isinstance(value, dict)
-        return convert(value, dict[str, Any], key) if is_table else value
-    if origin in (Union, types.UnionType):
-        return _first_that_fits([(value, member) for member in arguments], value, kind, key)
-    if origin is Literal and isinstance(value, str):
-        check_name(value, map(str, arguments), key)
-        return value
-    if origin in (tuple, list, Sequence) and isinstance(value, list | tuple):
-        return tuple(convert(item, arguments[0], f"each of {key}") for item in value)
-    if origin in (dict, Mapping) and isinstance(value, dict):
-        return {name: convert(item, arguments[1], f"{key}.{name}") for name, item in value.items()}
-    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        return _to_dataclass(value, kind, f"{key}." if key else "")
-    if type(value) is kind or (kind, type(value)) == (float, int):
-        return float(value) if kind is float else value
-    raise _WrongType(value, kind, key)
+    """Turn plain values into the type `kind`, or raise a ValueError that names the key at fault."""
+    # In JSON, strict checks still take a list for a tuple and a table for a dataclass.
+    as_json = json.dumps(value, default=str)
+    try:
+        return TypeAdapter(kind).validate_json(as_json, strict=True, extra="forbid")
+    except ValidationError as error:
+        # A misspelt key explains a missing one. Of a union's members, the deepest fits best.
+        fault = max(error.errors(), key=lambda e: (e["type"] == _UNKNOWN_KEY, len(e["loc"])))
+    raise _explain(fault, kind, key)
 
 
-def _first_that_fits(attempts: list[tuple[Any, Any]], value: Any, kind: Any, key: str) -> Any:
-    for reading, member in attempts:
-        try:
-            return convert(reading, member, key)
-        except _WrongType:
-            if isinstance(reading, dict) and dataclasses.is_dataclass(member):
-                raise  # the right kind of table, with a fault inside it
-    raise _WrongType(value, kind, key)
-
-
-def _to_dataclass(table: dict[str, Any], kind: Any, prefix: str) -> Any:
-    hints = get_type_hints(kind)
-    if hints.keys() == {"name", "options"}:  # an open table, whose owner checks the other keys
-        others = {key: value for key, value in table.items() if key != "name"}
-        name = convert(table.get("name"), hints["name"], f"{prefix}name")
-        return kind(name, convert(others, hints["options"], prefix.rstrip(".")))
-    for key in table:
-        if key not in hints:
-            _refuse_key(prefix, key, hints)
-    for field in dataclasses.fields(kind):
-        required = field.default is field.default_factory is dataclasses.MISSING
-        if required and field.name not in table:
-            raise ValueError(f"{prefix}{field.name} is missing")
-    return kind(**{key: convert(value, hints[key], prefix + key) for key, value in table.items()})
-
-
-def _refuse_key(prefix: str, key: str, hints: dict[str, Any]) -> None:
-    known = [prefix + name for name in hints]
-    for name, kind in hints.items():  # a key written without its table
-        if dataclasses.is_dataclass(kind) and key in get_type_hints(kind):
-            raise ValueError(
-                f"unknown config key {prefix + key!r}: did you mean '{prefix}{name}.{key}'?"
-            )
-    check_name(prefix + key, known, "config key")
+def _explain(fault: Mapping[str, Any], kind: Any, key: str) -> ValueError:
+    if fault["type"] == "value_error":  # from a `__post_init__`, which names its key
+        return fault["ctx"]["error"]
+    table, prefix, path = kind, "", iter(fault["loc"])
+    for part in path:
+        table, kind, prefix = kind, _inside(kind, part), key and f"{key}."
+        key = f"each of {key}" if isinstance(part, int) else prefix + part
+        if len(_members(kind)) > 1:
+            next(path, None)  # the member of the union that pydantic tried
+    value = fault["input"]
+    if fault["type"] == "missing":
+        return ValueError(f"{key} is missing")
+    if fault["type"] == _UNKNOWN_KEY:
+        known = _keys(table)
+        name = key.removeprefix(prefix)
+        if home := next((t for t in known if name in _keys(known[t])), None):
+            return ValueError(f"unknown config key {key!r}: did you mean '{prefix}{home}.{name}'?")
+        check_name(key, [prefix + name for name in known], "config key")
+    if fault["type"] == "literal_error" and isinstance(value, str):
+        check_name(value, get_args(_members(kind)[0]), key)
+    return ValueError(f"{key} must be {_in_words(kind)}, not {value!r}")
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -118,27 +81,76 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not a TOML config: {error}{hint}") from None
 
 
-def _apply(setting: str, tables: dict[str, Any]) -> None:
+def _apply(setting: str, tables: dict[str, Any], kind: Any) -> None:
     key, equals, text = setting.partition("=")
     if not equals:
         raise ValueError(f"--set takes key=value, as in trainer.epochs=5, not {setting!r}")
     # Keys are three deep at most, and the last part may be a column name with dots in it.
     *parents, last = key.strip().split(".", 2)
-    if last.startswith('"'):
-        last = _Argument(last).as_toml()
+    last = _as_text(last)
     for parent in parents:
         if not isinstance(tables.get(parent), dict):
             tables[parent] = {}
-        tables = tables[parent]
-    tables[last] = _Argument(text)
+        tables, kind = tables[parent], _inside(kind, parent)
+    tables[last] = _read_argument(text, _inside(kind, last))
+
+
+def _read_argument(text: str, kind: Any) -> Any:
+    """Give the first reading of `text` that its key accepts: 2007 may be a number or a name."""
+    for reading in _readings(text):
+        with suppress(ValueError):
+            convert(reading, kind)
+            return reading
+    return _as_toml(text)  # for the check of the whole config to explain
+
+
+def _readings(text: str) -> Iterator[Any]:
+    yield _as_toml(text)
+    yield text
+    # A shell strips the quotes from ["a","b"], so a list needs neither quotes nor brackets.
+    items = map(str.strip, text.removeprefix("[").removesuffix("]").split(","))
+    yield [_as_text(item) for item in items if item]
+
+
+def _as_toml(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return {"true": True, "false": False}.get(text.casefold(), text)
+
+
+def _as_text(text: str) -> str:
+    """Take off TOML's quotes, if `text` has them."""
+    return value if isinstance(value := _as_toml(text), str) else text
+
+
+def _members(kind: Any) -> list[Any]:
+    """List the types that `kind` allows, besides None."""
+    is_union = get_origin(kind) in (Union, types.UnionType)
+    return [member for member in get_args(kind) if member is not type(None)] if is_union else [kind]
+
+
+def _keys(kind: Any) -> dict[str, Any]:
+    """Give the keys of the dataclass that `kind` allows, with their types."""
+    return next((get_type_hints(m) for m in _members(kind) if dataclasses.is_dataclass(m)), {})
+
+
+def _inside(kind: Any, key: str | int) -> Any:
+    """Give the type of the item `key` of a `kind`, or Any if it has no such item."""
+    for member in _members(kind):
+        if get_origin(member) in (dict, Mapping):
+            return get_args(member)[1]
+        if get_origin(member) in (tuple, Sequence):
+            return get_args(member)[0]
+    return _keys(kind).get(str(key), Any)
 
 
 def _in_words(kind: Any) -> str:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin in (Union, types.UnionType):
-        return " or ".join(_in_words(member) for member in arguments if member is not type(None))
-    if origin is Literal:
-        return " or ".join(map(repr, arguments))
-    if origin in (tuple, list, Sequence):
-        return "a list"
-    return _IN_WORDS.get(kind, "a table")
+    words: list[str] = []
+    for member in _members(kind):
+        if get_origin(member) is Literal:
+            words += map(repr, get_args(member))
+        else:
+            is_list = get_origin(member) in (tuple, Sequence)
+            words.append("a list" if is_list else _IN_WORDS.get(member, "a table"))
+    return " or ".join(words)

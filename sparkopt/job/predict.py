@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
-from torch import Tensor, nn
+from torch import nn
 
-from sparkopt import predict as add_outputs
+import sparkopt
 from sparkopt.checkpoint.storage import Folder, local_path
 from sparkopt.job.console import read_source, say
+from sparkopt.job.models import NextWord
 from sparkopt.job.output import check_predictions_folder, write_predictions
 from sparkopt.job.session import spark_session
 from sparkopt.job.stored import load_model
@@ -24,71 +27,91 @@ from sparkopt.tables.preparation.target import add_likeliest
 from sparkopt.tables.preparation.text import TextPreparation
 
 
+@dataclass(frozen=True)
+class Scoring:
+    """The name of the new column, and the arguments for `sparkopt.predict`."""
+
+    column: str = "prediction"
+    batch_size: int = 1024
+    on_invalid: str = "error"
+    precision: str | None = None
+    device: str | None = None
+    transform: Callable[..., Any] | None = None
+
+    def add_scores(
+        self, model: nn.Module, rows: DataFrame, features: str | list[str], output: str
+    ) -> DataFrame:
+        return sparkopt.predict(
+            model,
+            rows,
+            features=features,
+            output=output,
+            batch_size=self.batch_size,
+            on_invalid=self.on_invalid,
+            precision=self.precision,
+            device=self.device,
+            transform=self.transform,
+        )
+
+
 def predict(
     model_path: str,
     data: str,
     output: str,
     read: ReadOptions,
+    scoring: Scoring,
     *,
-    column: str = "prediction",
     overwrite: bool = False,
-    **options: Any,
 ) -> None:
-    """Write `data` with its predictions as Parquet. `options` go to `sparkopt.predict`."""
+    """Write `data` with its predictions as Parquet."""
     stored, model = load_model(model_path)
     output = os.path.expanduser(output)  # noqa: PTH111 (Path would break a URI)
     folder = Folder(output)
     check_predictions_folder(folder, overwrite=overwrite)
     _check_apart(data, output)
     if stored.transform:
-        options["transform"] = load_function(stored.transform, "the model's transform")
+        transform = load_function(stored.transform, "the model's transform")
+        scoring = replace(scoring, transform=transform)
     with spark_session() as spark:
         if stored.text:
-            scored = score_lines(spark.read.text(data), stored.text, model, column, **options)
+            scored = score_lines(spark.read.text(data), stored.text, model, scoring)
         elif stored.table:
             frame, _ = read_source(spark, data, read, stored.column_types)
-            scored = score_table(frame, stored.table, model, column, **options)
+            scored = score_table(frame, stored.table, model, scoring)
         write_predictions(scored, folder)
         written = spark.read.parquet(output)
-        rows, predicted = written.agg(F.count("*"), F.count(quoted(column))).collect()[0]
-    say(f"Wrote {counted(rows, 'row')} with the column {column!r} to {output}")
+        rows, predicted = written.agg(F.count("*"), F.count(quoted(scoring.column))).collect()[0]
+    say(f"Wrote {counted(rows, 'row')} with the column {scoring.column!r} to {output}")
     if predicted < rows:
         say(f"No prediction for {counted(rows - predicted, 'invalid row')}")
 
 
 def score_table(
-    frame: DataFrame, preparation: TablePreparation, model: nn.Module, column: str, **options: Any
+    frame: DataFrame, preparation: TablePreparation, model: nn.Module, scoring: Scoring
 ) -> DataFrame:
+    """Add the prediction for each row, and for classes its probability."""
+    column = scoring.column
     added = [column, f"{column}_probability"]
     if any(unused_name(name, frame.columns) != name for name in added):
         raise ValueError(f"the data already has a column {column!r}: name another with --column")
     prepared, features = preparation.add_features(frame)
     scores = unused_name("scores", [*prepared.columns, column])
-    scored = add_outputs(model, prepared, features=features, output=scores, **options)
+    scored = scoring.add_scores(model, prepared, features, scores)
     decoded = preparation.target.decode(scored, scores, column)
     kept = [*frame.columns, *(name for name in added if name in decoded.columns)]
     return decoded.select(*map(quoted, kept))
 
 
 def score_lines(
-    lines: DataFrame, preparation: TextPreparation, model: nn.Module, column: str, **options: Any
+    lines: DataFrame, preparation: TextPreparation, model: nn.Module, scoring: Scoring
 ) -> DataFrame:
-    """The likeliest word after each line."""
+    """Predict the likeliest word after each line."""
+    column = scoring.column
     if column.casefold() == "text":
         raise ValueError("the lines are in the column 'text': name another with --column")
     prompts, scores = preparation.prompts(lines), unused_name("scores", [column])
-    scored = add_outputs(_NextWord(model), prompts, features="numbers", output=scores, **options)
-    scored = scored.drop("numbers")
+    scored = scoring.add_scores(NextWord(model), prompts, "numbers", scores).drop("numbers")
     return add_likeliest(scored, scores, preparation.vocabulary, column).drop(scores)
-
-
-class _NextWord(nn.Module):
-    def __init__(self, language_model: nn.Module) -> None:
-        super().__init__()
-        self.language_model = language_model
-
-    def forward(self, words: Tensor) -> Tensor:
-        return self.language_model(words)[:, :, -1]
 
 
 def _check_apart(data: str, output: str) -> None:
