@@ -5,6 +5,7 @@ so neither spark.driver.maxResultSize nor spark.rpc.message.maxSize limits a mod
 """
 
 import hashlib
+import io
 import pickle
 import tempfile
 from pathlib import Path
@@ -28,6 +29,8 @@ FORMAT_VERSION = 1
 _OBJECTS = "objects.pkl"
 _PICKLED_PARAMS = {"model", "loss", "scheduler", "inputTransform", "trainerOptions"}
 _UNSAVED_PARAMS = {"callbacks"}  # they watch a fit in this process
+# Modules that a release pickled by a path that is gone, and the public ones that have their names.
+_MOVED_MODULES = {"sparkopt.stopping": "sparkopt"}
 
 
 class Persistent(MLReadable[Any], MLWritable):
@@ -104,12 +107,17 @@ class _Reader(MLReader[Any]):
         if _digest(content) != digest:
             raise CheckpointError(f"{path}/{_OBJECTS} is damaged; copy or save the folder again.")
         try:
-            return pickle.loads(content)
+            return _Unpickler(io.BytesIO(content)).load()
         except Exception as error:
             raise CheckpointError(
                 f"The module in {path} cannot be rebuilt ({error}); load it with the Python "
                 "version and the packages that saved it."
             ) from error
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(_MOVED_MODULES.get(module, module), name)
 
 
 def _locate(spark: Any, folder: str, local: Path) -> tuple[Any, Any, Any]:
