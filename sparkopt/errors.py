@@ -2,35 +2,120 @@
 
 
 class SparkOptError(Exception):
-    """Base of every fault that sparkopt reports. A bad argument is a `ValueError` instead."""
+    """The base of every fault that sparkopt reports. A bad argument is a `ValueError` instead.
+
+    Example:
+        >>> from sparkopt import predict
+        >>> try:
+        ...     predict(nn.Identity(), spark.range(3), features="id", output="id")
+        ... except SparkOptError as error:
+        ...     print(error)
+        The DataFrame already has a column 'id'; pass another `output`.
+    """
 
 
 class DataError(SparkOptError):
-    """The rows or the file cannot be used as they are."""
+    """The rows or the file cannot be used as they are.
+
+    Example:
+        >>> from sparkopt import predict
+        >>> predict(nn.Identity(), spark.range(3).toDF("height"), features="heigth")
+        Traceback (most recent call last):
+        sparkopt.errors.DataError: ...'heigth'...'height'...
+    """
 
 
 class ClusterError(SparkOptError):
-    """The cluster or its settings cannot run this job."""
+    """The cluster or its settings cannot run this job.
+
+    Example:
+        The barrier engine needs a task slot for every worker at once.
+
+        >>> from sparkopt import Trainer
+        >>> df = spark.range(8).selectExpr("array(id / 8) AS features", "id / 4 AS label")
+        >>> model = nn.Linear(1, 1)
+        >>> sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> Trainer(model, F.mse_loss, sgd, engine="barrier", num_workers=100).fit(df)
+        Traceback (most recent call last):
+        sparkopt.errors.ClusterError: ...100...slots...
+    """
 
 
 class WorkerLostError(ClusterError):
-    """A worker or an executor died. `Trainer` retries this fault, and no other."""
+    """Workers or executors died more often than `max_retries` allows.
+
+    This is the only fault from which `Trainer` tries to recover.
+
+    Example:
+        This loss ends its process, as a lack of memory would.
+
+        >>> import os
+        >>> from sparkopt import Trainer
+        >>> df = spark.range(8).selectExpr("array(id / 8) AS features", "id / 4 AS label")
+        >>> model = nn.Linear(1, 1)
+        >>> sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> Trainer(model, lambda *_: os._exit(1), sgd, num_workers=1, max_retries=0).fit(df)
+        Traceback (most recent call last):
+        sparkopt.errors.WorkerLostError: Workers were lost...
+    """
 
 
 class WorkerTimeoutError(ClusterError):
-    """A worker made no progress for longer than `timeout`."""
+    """A worker made no progress for longer than `timeout`.
+
+    Example:
+        >>> import time
+        >>> from sparkopt import Trainer
+        >>> df = spark.range(8).selectExpr("array(id / 8) AS features", "id / 4 AS label")
+        >>> model = nn.Linear(1, 1)
+        >>> sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> Trainer(model, lambda *_: time.sleep(60), sgd, num_workers=1, timeout=1).fit(df)
+        Traceback (most recent call last):
+        sparkopt.errors.WorkerTimeoutError: ... made no progress for 1 s...
+    """
 
 
 class CheckpointError(SparkOptError):
-    """A checkpoint cannot be written, or belongs to another run."""
+    """A checkpoint or a saved stage cannot be written or read, or belongs to another run.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from sparkopt import Trainer
+        >>> df = spark.range(8).selectExpr("array(id / 8) AS features", "id / 4 AS label")
+        >>> model = nn.Linear(1, 1)
+        >>> sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> Path("a file").touch()
+        >>> Trainer(model, F.mse_loss, sgd, num_workers=1, checkpoint_dir="a file").fit(df)
+        Traceback (most recent call last):
+        sparkopt.errors.CheckpointError: Cannot ... check `checkpoint_dir`...
+    """
 
 
 class WorkerError(SparkOptError):
-    """The model, loss, transform or a metric raised an exception in a worker."""
+    """The model, loss, transform or a metric raised an exception in a worker.
+
+    Example:
+        The model takes five features, and the rows have one.
+
+        >>> from sparkopt import predict
+        >>> df = spark.range(8).selectExpr("array(id / 8) AS features", "id / 4 AS label")
+        >>> predict(nn.Linear(5, 1), df)
+        Traceback (most recent call last):
+        sparkopt.errors.WorkerError: ...shapes cannot be multiplied (1x1 and 5x1)...
+    """
 
 
 class NonFiniteError(SparkOptError):
-    """The loss or a gradient became NaN or infinite."""
+    """The loss, a gradient or the weights became NaN or infinite.
+
+    Example:
+        >>> from sparkopt.optim import BMUF
+        >>> weight = torch.ones(1)
+        >>> weight.grad = torch.tensor([1e30])
+        >>> BMUF(torch.optim.SGD([weight], lr=1e30), sync_iter=1).step()
+        Traceback (most recent call last):
+        sparkopt.errors.NonFiniteError: A worker's weights became NaN or infinite by step 1...
+    """
 
 
 def missing_module(name: str) -> ClusterError:

@@ -44,11 +44,29 @@ def predict(
     precision: str | None = None,
     device: str | None = None,
 ) -> DataFrame:
-    """`df` with the model's outputs in one more column: numbers, arrays, or a struct for a dict.
+    """Return `df` with the model's outputs in one more column. This works over Spark Connect.
 
-    The model is copied as it is now, and run on one row at once to learn the column's type. With
-    `on_invalid="skip"`, a row with a null, NaN or infinity is kept and gets a null. The other
-    arguments mean what they do for `Trainer`. Works over Spark Connect.
+    The column holds numbers or arrays, or a struct if the model returns a dict or a tuple. The
+    model is copied as it is now, and is run on one row at once to learn the column's type. The
+    other rows are scored on the executors when the result is used.
+
+    Args:
+        output: The name of the new column.
+        batch_size: The most rows in one forward pass.
+        on_invalid: With "error", a row with a null, NaN or infinity fails the job. With "skip", it
+            is kept and its output is null.
+
+    The other arguments mean what they do for `Trainer`.
+
+    Example:
+        >>> df = spark.sql("VALUES (array(1f, 2f)), (array(9f, -99f)) AS rows(features)")
+        >>> predict(nn.ReLU(), df).show()
+        +------------+----------+
+        |    features|prediction|
+        +------------+----------+
+        |  [1.0, 2.0]|[1.0, 2.0]|
+        |[9.0, -99.0]|[9.0, 0.0]|
+        +------------+----------+
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"model must be a torch.nn.Module, not {type(model).__name__}")

@@ -37,7 +37,19 @@ class _ClassParams(shared.HasRawPredictionCol, shared.HasProbabilityCol, shared.
 
 
 class TorchClassificationModel(TorchModel, _ClassParams):
-    """Adds `rawPrediction` (the logits), `probability` and `prediction`."""
+    """The pipeline stage that `TorchClassifier` fits.
+
+    It adds the columns `rawPrediction`, which holds the logits, `probability` and `prediction`.
+
+    Example:
+        >>> from sparkopt.ml import TorchClassifier
+        >>> df = spark.range(8).selectExpr("array(id - 3.5) AS features", "id > 3 AS label")
+        >>> fitted = TorchClassifier(nn.Linear(1, 2)).fit(df)
+        >>> fitted.numClasses, fitted.module
+        (2, Linear(in_features=1, out_features=2, bias=True))
+        >>> fitted.transform(df).columns
+        ['features', 'label', 'rawPrediction', 'probability', 'prediction']
+    """
 
     @property
     def numClasses(self) -> int:
@@ -60,9 +72,18 @@ class TorchClassificationModel(TorchModel, _ClassParams):
 
 
 class TorchClassifier(TorchEstimator[TorchClassificationModel], _ClassParams):
-    """Trains a copy of `model` by cross-entropy on its logits. Labels are 0, 1, 2 and so on.
+    """A Spark ML estimator that trains a copy of `model` by cross-entropy on its logits.
 
-    Any Param may be given by keyword; `explainParams()` lists them.
+    The labels are 0, 1, 2 and so on. The model gives one logit for each class, or a single one for
+    two classes. Any Param may be given by keyword, and `explainParams()` lists them.
+
+    Example:
+        >>> df = spark.range(8).selectExpr("array(id - 3.5) AS features", "id > 3 AS label")
+        >>> module = nn.Linear(1, 2, bias=False)
+        >>> _ = nn.init.zeros_(module.weight)
+        >>> classifier = TorchClassifier(module, optimizer="sgd", lr=1)
+        >>> [row.prediction for row in classifier.fit(df).transform(df).collect()]
+        [0.0, 0.0, 0.0, 0.0, 1.0, 1.0, 1.0, 1.0]
     """
 
     _MODEL = TorchClassificationModel

@@ -10,7 +10,16 @@ from sparkopt.worker.program import Measure
 
 
 class TorchRegressionModel(TorchModel):
-    """Adds `prediction`."""
+    """The pipeline stage that `TorchRegressor` fits. It adds the column `prediction`.
+
+    Example:
+        >>> from sparkopt.ml import TorchRegressor
+        >>> df = spark.sql("VALUES (array(1f), 3), (array(-1f), -1) AS rows(features, label)")
+        >>> fitted = TorchRegressor(nn.Linear(1, 1), optimizer="sgd", lr=0.5).fit(df)
+        >>> new = spark.sql("SELECT array(10f) AS features")
+        >>> [round(row.prediction, 2) for row in fitted.transform(new).collect()]
+        [21.0]
+    """
 
     def _head(self) -> nn.Module:
         return RowOutputs(self.module)
@@ -20,9 +29,18 @@ class TorchRegressionModel(TorchModel):
 
 
 class TorchRegressor(TorchEstimator[TorchRegressionModel]):
-    """Trains a copy of `model`, which gives [rows] or [rows, 1], by squared error.
+    """A Spark ML estimator that trains a copy of `model` by squared error.
 
-    Any Param may be given by keyword; `explainParams()` lists them.
+    The model gives one number for each row, as [rows] or [rows, 1]. Any Param may be given by
+    keyword, and `explainParams()` lists them.
+
+    Example:
+        The label is 2·x + 1, which a single step at this rate finds.
+
+        >>> df = spark.sql("VALUES (array(1f), 3), (array(-1f), -1) AS rows(features, label)")
+        >>> fitted = TorchRegressor(nn.Linear(1, 1), optimizer="sgd", lr=0.5).fit(df)
+        >>> round(fitted.module.weight.item(), 3), round(fitted.module.bias.item(), 3)
+        (2.0, 1.0)
     """
 
     _MODEL = TorchRegressionModel

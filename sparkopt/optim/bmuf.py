@@ -29,16 +29,33 @@ class BMUF(Optimizer):
     same calls to `step` and `sync`. Do not wrap the model in DistributedDataParallel.
 
     Args:
-        block_momentum: η in [0, 1). None means 1 − 1/N for N workers.
-        sync_iter: Local steps in a block.
-        block_lr: ζ, the rate of the block update.
+        optimizer: The inner optimizer, which takes the local steps.
+        block_momentum: The momentum η of the block update, in [0, 1). None means 1 − 1/N for N
+            workers.
+        sync_iter: The number of local steps in a block.
+        block_lr: The rate ζ of the block update.
         variant: "classic", "nesterov" or "fairseq"; see `BlockFilter`.
-        warmup_iterations: Steps taken apart, after which rank 0's weights replace all others.
-            The inner state then returns to `initial_state`, unless it is averaged.
+        warmup_iterations: How many steps the workers first take apart. Rank 0's weights then
+            replace all others, and the inner state starts afresh unless it is averaged.
         average_state: Also average the inner optimizer's state at the end of each block.
         process_group: The workers. None means the default group, if there is one.
         buffers: A module, or tensors, to average at the end of each block, such as batch-norm
             statistics. `Trainer` does this unasked.
+
+    Example:
+        Each local step adds 1. Every second step ends a block, whose momentum adds more.
+
+        >>> weight = torch.zeros(1)
+        >>> sgd = torch.optim.SGD([weight], lr=1)
+        >>> optimizer = BMUF(sgd, block_momentum=0.5, sync_iter=2)
+        >>> weight.grad = torch.tensor([-1.0])
+        >>> for _ in range(4):
+        ...     optimizer.step()
+        ...     print(weight.item())
+        1.0
+        3.0
+        4.0
+        6.5
     """
 
     def __init__(

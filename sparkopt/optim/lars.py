@@ -30,7 +30,16 @@ class LARS(LayerwiseOptimizer):
     Args:
         trust: The fraction of its norm that a layer moves at `lr` 1, in (0, 1].
         shared_norm: Treat each parameter group as one layer, not each tensor.
-        zero_weight_scale: s for a layer that is all zeros. BigDL's 1e4 all but freezes it.
+        zero_weight_scale: The s of a layer that is all zeros. BigDL's 1e4 nearly freezes it.
+
+    Example:
+        At the rate 0.1 a layer moves by a tenth of its norm, however large its gradient is.
+
+        >>> weight = torch.tensor([3.0, 4.0])
+        >>> weight.grad = torch.tensor([600.0, 800.0])
+        >>> LARS([weight], lr=0.1, weight_decay=0).step()
+        >>> weight
+        tensor([2.7000, 3.6000])
     """
 
     def __init__(
@@ -56,9 +65,16 @@ class LARS(LayerwiseOptimizer):
 
     @classmethod
     def for_module(cls, model: nn.Module, lr: float = 1e-3, **options: Any) -> Self:
-        """One group per module that directly owns parameters, which share a norm as in BigDL.
+        """Make LARS with one layer for each module, so that a weight and its bias share a norm.
 
-        A group's "name" is its module's. A tied parameter goes to its first owner.
+        This is BigDL's grouping. Each group carries the name of its module, and a tied parameter
+        goes to the first module that owns it.
+
+        Example:
+            >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+            >>> optimizer = LARS.for_module(model, lr=0.02)
+            >>> [(group["name"], len(group["params"])) for group in optimizer.param_groups]
+            [('0', 2), ('2', 2)]
         """
         if not isinstance(model, nn.Module):
             raise ValueError(f"for_module takes the model itself, not a {type(model).__name__}")
@@ -70,7 +86,7 @@ class LARS(LayerwiseOptimizer):
 
     @torch.no_grad()
     def measure(self) -> Statistics:
-        """Two sums for each layer: ‖g‖² and ‖w‖²."""
+        """Return two sums for each layer: ‖g‖² and ‖w‖²."""
         statistics = self.new_statistics(sums=2)
         for bucket in self.buckets(self._options_of):
             squares = torch.stack([squared_norms(bucket.grads), squared_norms(bucket.params)], 1)

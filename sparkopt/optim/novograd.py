@@ -38,11 +38,21 @@ class NovoGrad(LayerwiseOptimizer):
 
     Args:
         bias_correction: Use c₁ = 1 − β₁ᵗ, and divide the running norm by sqrt(1 − β₂ᵗ).
-        amsgrad: Refused, as in apex.
+        amsgrad: It must be false, as in apex.
+        reg_inside_moment: Which of the two rules above applies.
         grad_averaging: β₃ is 1 − β₁ rather than 1.
         norm_type: 2 for the Euclidean norm, 0 for the largest magnitude.
         init_zero: Start the running norm at zero rather than at the first gradient's.
         set_grad_none: What `zero_grad()` does when it is not told.
+
+    Example:
+        Two gradients that differ a hundredfold give the same step.
+
+        >>> steep, flat = torch.zeros(2), torch.zeros(2)
+        >>> steep.grad, flat.grad = torch.tensor([30.0, 40.0]), torch.tensor([0.3, 0.4])
+        >>> NovoGrad([steep, flat], lr=1, bias_correction=False, grad_averaging=False).step()
+        >>> steep, flat
+        (tensor([-0.6000, -0.8000]), tensor([-0.6000, -0.8000]))
     """
 
     def __init__(
@@ -77,7 +87,7 @@ class NovoGrad(LayerwiseOptimizer):
 
     @torch.no_grad()
     def measure(self) -> Statistics:
-        """For each tensor, the sum ‖g‖² or the maximum |g|, as its `norm_type` asks."""
+        """Return for each tensor the sum ‖g‖² or the maximum |g|, as its `norm_type` asks."""
         statistics = self.new_statistics(sums=1, maxima=1)
         for bucket in self.buckets(self._options_of):
             if bucket.options.norm_type == 2:

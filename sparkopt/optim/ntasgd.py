@@ -27,6 +27,21 @@ class NTASGD(SGD):
         non_monotone_interval: How many of the latest metrics the trigger leaves out.
 
     The other options are those of `torch.optim.SGD`.
+
+    Example:
+        The fourth loss triggers the averaging. A step from 0 to 2 then has the average 1.
+
+        >>> weight = torch.zeros(1)
+        >>> optimizer = NTASGD([weight], lr=1, non_monotone_interval=1)
+        >>> [optimizer.observe(loss) for loss in (0.9, 0.5, 0.6, 0.7)]
+        [False, False, False, True]
+        >>> weight.grad = torch.tensor([-2.0])
+        >>> optimizer.step()
+        >>> with optimizer.averaged():
+        ...     weight
+        tensor([1.])
+        >>> weight
+        tensor([2.])
     """
 
     def __init__(

@@ -49,6 +49,19 @@ class MLflowCallback(Callback):
     Attributes:
         run_id: The run of the latest fit.
         model_uri: Its model, for `mlflow.pytorch.load_model` or `mlflow.register_model`.
+
+    Example:
+        >>> import mlflow
+        >>> from sparkopt import Trainer
+        >>> df = spark.range(8).selectExpr("array(id / 8) AS features", "id / 4 AS label")
+        >>> model = nn.Linear(1, 1)
+        >>> sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> tracking = MLflowCallback(log_model=False)
+        >>> trainer = Trainer(model, F.mse_loss, sgd, callbacks=[tracking])
+        >>> result = trainer.fit(df)
+        >>> run = mlflow.get_run(tracking.run_id)
+        >>> run.info.status, run.data.params["lr"], run.data.metrics["loss"] > 0
+        ('FINISHED', '0.1', True)
     """
 
     def __init__(

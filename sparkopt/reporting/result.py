@@ -11,22 +11,45 @@ if TYPE_CHECKING:
 
 @dataclass
 class FitResult:
+    """What `Trainer.fit` returns: the figures of each epoch, and what happened on the way.
+
+    Attributes:
+        history: A dict for each epoch, with its loss, its rate and any validation figures.
+        timings: The wall-clock seconds of startup, data, compute, exchange, scheduling, validation
+            and checkpoints.
+        skipped_rows: How many invalid rows `on_invalid="skip"` left out.
+        recoveries: How many times the run recovered from lost workers.
+        best_epoch: Under early stopping, the epoch whose weights the model holds.
+        workers: The number of workers at the end.
+
+    Example:
+        >>> from sparkopt import Trainer
+        >>> df = spark.range(8).selectExpr("array(id / 8) AS features", "id / 4 AS label")
+        >>> model = nn.Linear(1, 1)
+        >>> sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> result = Trainer(model, F.mse_loss, sgd).fit(df, epochs=2)
+        >>> result.table()[["step", "rows", "lr"]]
+               step  rows   lr
+        epoch
+        1         1     8  0.1
+        2         2     8  0.1
+    """
+
     history: list[dict[str, Any]]
-    # Wall-clock seconds: startup, data, compute, exchange, scheduling, validation, checkpoints.
     timings: dict[str, float] = field(default_factory=dict)
     skipped_rows: int = 0
     recoveries: int = 0
-    best_epoch: int | None = None  # under early stopping
-    workers: int = 0  # at the end
+    best_epoch: int | None = None
+    workers: int = 0
 
     def table(self) -> "pd.DataFrame":
-        """The history, indexed by epoch."""
+        """Return the history as a pandas table, indexed by epoch."""
         import pandas as pd
 
         return pd.DataFrame(self.history).set_index("epoch")
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """The losses, each metric, the rate, and where the time went. Saved if given a path."""
+        """Draw the losses, each metric, the rate and the timings, and save to `path` if given."""
         from sparkopt.reporting.plots import plot_result
 
         figure = plot_result(self.history, self.timings)

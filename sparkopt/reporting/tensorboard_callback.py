@@ -19,10 +19,22 @@ class _Fit(threading.local):
 
 
 class TensorBoardCallback(Callback):
-    """Writes `epoch/<name>` for each figure of the history and `step/<name>` in between.
+    """Writes a run's curves into `log_dir` as TensorBoard events.
 
-    All curves are drawn against the step. A resumed run, or another fit with the same callback,
-    continues them.
+    Each figure of the history becomes `epoch/<name>`, and the loss, the rate and the speed within
+    an epoch become `step/<name>`. All curves are drawn against the step. A resumed run, or another
+    fit with the same callback, continues them.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from sparkopt import Trainer
+        >>> df = spark.range(8).selectExpr("array(id / 8) AS features", "id / 4 AS label")
+        >>> model = nn.Linear(1, 1)
+        >>> sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> trainer = Trainer(model, F.mse_loss, sgd, callbacks=[TensorBoardCallback("curves")])
+        >>> result = trainer.fit(df)
+        >>> [file.name for file in Path("curves").iterdir()]
+        ['events.out.tfevents...']
     """
 
     def __init__(self, log_dir: str | os.PathLike[str]) -> None:

@@ -41,17 +41,29 @@ class KFAC(Optimizer):
         fac_update_freq: Steps between updates of the factors.
         kfac_update_freq: Steps between decompositions.
         batch_averaged: Whether the loss is a mean over the local batch, rather than a sum.
-        diag_blocks: Keep only this many diagonal blocks of a convolution's factors,
-        diag_warmup: from this epoch on.
+        diag_blocks: Keep only this many diagonal blocks of a convolution's factors.
+        diag_warmup: The epoch from which `diag_blocks` applies.
         distribute_layer_factors: Let a layer's two factors go to different workers. None means
             only when there are more workers than layers.
-        hook_enabled: Whether passes are recorded. Also an attribute, to switch at any time.
+        hook_enabled: Whether passes are recorded. It is also an attribute, to set at any time.
         sparse: Send only the largest `sparse_ratio` of each factor, and carry the rest over.
         exclude_parts: Phases to skip, for profiling only.
         gradient_clip: None for the KL clip, or "agc" for adaptive gradient clipping.
         factor_init: Start the running factors from the "identity" or the "first_batch".
         max_factor_size: A layer with a wider factor keeps its raw gradient.
         process_group: The workers. None means the default group, if there is one.
+
+    Example:
+        The first input is ten times larger, so its weight should move ten times less, not more.
+
+        >>> model = nn.Linear(2, 1, bias=False)
+        >>> kfac = KFAC(model, damping=1e-6, kl_clip=1, factor_init="first_batch")
+        >>> model(torch.tensor([[10.0, 0.0], [0.0, 1.0]])).mean().backward()
+        >>> model.weight.grad
+        tensor([[5.0000, 0.5000]])
+        >>> kfac.step()
+        >>> model.weight.grad
+        tensor([[0.1000, 1.0000]])
     """
 
     def __init__(

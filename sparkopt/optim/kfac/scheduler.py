@@ -10,9 +10,23 @@ _INTERVALS = ("fac_update_freq", "kfac_update_freq")
 
 
 class KFACScheduler:
-    """Multiplies the damping, and both intervals, by their alpha at each epoch of a schedule.
+    """Changes K-FAC's damping and update intervals at chosen epochs.
 
-    Epochs count from 0. Intervals are rounded down, but never below 1.
+    The damping is multiplied by `damping_alpha` at each epoch in `damping_schedule`, and both
+    intervals by `update_freq_alpha` at each epoch in `update_freq_schedule`. Epochs count from 0.
+    Intervals are rounded down, but never below 1.
+
+    Example:
+        >>> from sparkopt.optim import KFAC
+        >>> kfac = KFAC(nn.Linear(2, 1), damping=0.04)
+        >>> scheduler = KFACScheduler(kfac, damping_alpha=0.5, damping_schedule=[1, 3])
+        >>> for epoch in range(4):
+        ...     print(epoch, kfac.param_groups[0]["damping"])
+        ...     scheduler.step()
+        0 0.04
+        1 0.02
+        2 0.02
+        3 0.01
     """
 
     def __init__(
