@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks import against_ddp, kfac_race, optimizer_steps, scaling, traffic
+from benchmarks import against_ddp, against_release, kfac_race, optimizer_steps, scaling, traffic
 from benchmarks.workloads import DATA, WORKERS
 
 
@@ -24,7 +24,7 @@ PARTS = {
     for part in (
         *(against_ddp.whole_runs, against_ddp.cold_starts, against_ddp.steady_steps),
         *(scaling.rdd_steps, scaling.rows_tenfold, scaling.long_run),
-        *(optimizers, kfac_race.time_to_accuracy),
+        *(optimizers, kfac_race.time_to_accuracy, against_release.release_steps),
         *(traffic.bytes_moved, traffic.exchange_times, traffic.optimizer_state),
     )
 }

@@ -8,7 +8,6 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -18,16 +17,17 @@ from torch import Tensor, nn
 
 from benchmarks.workloads import Workload
 from sparkopt.data.columns import pack
+from sparkopt.data.order import BatchAddress
 from sparkopt.data.selection import Selection
 from sparkopt.optim import BMUF, KFAC, LARS, NTASGD, NovoGrad
-from sparkopt.training.objects import Participants
-from sparkopt.worker.block import Block, run_block
-from sparkopt.worker.blueprint import group_options
+from sparkopt.strategies.exchanges import advance, alone
+from sparkopt.strategies.local_steps import Block
+from sparkopt.strategies.strategy import Worker
+from sparkopt.training.wrappers import BMUFObjects
+from sparkopt.worker.optimizer_spec import group_options
 from sparkopt.worker.plan import Plan, Step
 from sparkopt.worker.program import Program
 from sparkopt.worker.replica import Replica
-from sparkopt.worker.shard import Shard
-from sparkopt.worker.summary import Tally
 
 STEPS, ROWS, TOLERANCE = 20, 128, 1e-7
 Case = Callable[[nn.Module, torch.device], Callable[[], object]]  # gives a run of STEPS steps
@@ -68,17 +68,18 @@ def _local_steps(model: nn.Module, device: torch.device) -> Callable[[], object]
     images, labels = _batch()
     columns = {"x": pa.array(list(images.numpy())), "y": pa.array(labels.numpy())}
     packed = pack(columns, np.arange(ROWS), ((784,), ()), Selection.of("x", "y"), "float64")
-    parts = Participants(model, LARS.for_module(model, lr=0.01), None)
-    plan = Plan(1, 0, parts.layout, parts.blueprint, (slice(0, parts.layout.size),), clip_norm=5.0)
-    state = parts.state()
-    weights = parts.layout.flatten(state.tensors)
+    bmuf = BMUF(LARS.for_module(model, lr=0.01))
+    objects = BMUFObjects(model, bmuf)
+    plan = Plan(0, objects.layout, objects.spec, objects.layout.uncut(1), clip_norm=5.0)
+    strategy, state = objects.strategy(plan), objects.state()
     replica = Replica(Program(model, F.cross_entropy), plan, device)
-    replica.load(weights, {})
-    shard = Shard(plan, 0, replica.weights, state.update)
-    steps = [Step(number + 1, ROWS, group_options(parts.optimizer)) for number in range(STEPS)]
-    return partial(
-        run_block, replica, shard, Block(steps, False), [lambda: packed] * STEPS, Tally()
+    start = strategy.place(state).model.beside(replica)
+    worker = Worker(
+        0, replica, start, strategy.open_local(0, replica, state.local(0)), lambda _: packed
     )
+    batch, options = BatchAddress(0, 0, 0, ROWS), group_options(bmuf)
+    block = Block([Step(n + 1, batch, options) for n in range(STEPS)], bmuf.block_filter(1))
+    return lambda: advance(block.train(worker), alone)
 
 
 CASES: dict[str, Case] = {

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 
 from sparkopt.cluster.jobs import diagnose
 from sparkopt.cluster.tasks import run_task
-from sparkopt.data.census import invalid_rows
 from sparkopt.data.columns import inspect, pack
+from sparkopt.data.scan import invalid_rows
 from sparkopt.data.schema import locate
 from sparkopt.data.selection import Features, Selection
 from sparkopt.errors import DataError, WorkerError

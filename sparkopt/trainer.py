@@ -14,26 +14,26 @@ from torch.optim import Optimizer
 from sparkopt.checkpoint.store import Checkpoints
 from sparkopt.cluster import resources
 from sparkopt.cluster.jobs import Jobs
-from sparkopt.data.dataset import Dataset, Reading
+from sparkopt.data.dataset import DataOptions, Dataset
 from sparkopt.data.schema import locate
 from sparkopt.data.selection import Columns, Features, Selection
-from sparkopt.engines import barrier, rdd
-from sparkopt.engines.engine import Setting
+from sparkopt.engines.engine import FitContext
 from sparkopt.optim import KFAC
 from sparkopt.optim.checks import require_choice, require_integer
 from sparkopt.reporting.callback import Callback
 from sparkopt.reporting.progress import ProgressReport
 from sparkopt.reporting.result import FitResult
 from sparkopt.training.loop import Loop
-from sparkopt.training.objects import Participants
-from sparkopt.training.options import Settings
+from sparkopt.training.objects import UserObjects
+from sparkopt.training.options import TrainerOptions
 from sparkopt.training.position import Position
 from sparkopt.training.schedules import Schedules
 from sparkopt.training.snapshots import Snapshots
 from sparkopt.training.stopping import EarlyStopping
+from sparkopt.training.wrappers import user_objects
 from sparkopt.worker.program import Measure, Program, pack_for_workers
-from sparkopt.worker.summary import Tally
 from sparkopt.worker.tensors import storage_floats
+from sparkopt.worker.timings import Timings
 
 
 class Trainer:
@@ -64,6 +64,18 @@ class Trainer:
         allow_unencrypted: Run the barrier engine although Spark's encryption is on.
         shard_optimizer: On the barrier engine; None shards unless the model is too small to gain.
         device: "cpu" or "cuda". None means the GPU that Spark assigned to the task, if any.
+
+    Example:
+        Two workers find the line y = 3x + 1.
+
+        >>> df = spark.range(64).selectExpr("id / 32 - 1 as x", "3 * (id / 32 - 1) + 1 as y")
+        >>> model = nn.Linear(1, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        >>> trainer = Trainer(model, F.mse_loss, optimizer, features="x", label="y",
+        ...                   batch_size=16, num_workers=2, engine="barrier", progress=False)
+        >>> result = trainer.fit(df, epochs=10)
+        >>> round(model.weight.item(), 2), round(model.bias.item(), 2), len(result.history)
+        (3.0, 1.0, 10)
     """
 
     def __init__(
@@ -105,13 +117,34 @@ class Trainer:
     ) -> None:
         if early_stopping is not None and not isinstance(early_stopping, EarlyStopping):
             early_stopping = EarlyStopping(early_stopping)
-        self._settings = Settings.among(locals())
+        self._options = TrainerOptions(
+            batch_size=batch_size,
+            num_workers=num_workers,
+            min_workers=min_workers,
+            engine=engine,
+            on_invalid=on_invalid,
+            clip_grad_norm=clip_grad_norm,
+            clip_grad_value=clip_grad_value,
+            precision=precision,
+            micro_batch_size=micro_batch_size,
+            early_stopping=early_stopping,
+            checkpoint_dir=checkpoint_dir,
+            checkpoint_interval=checkpoint_interval,
+            keep_checkpoints=keep_checkpoints,
+            max_retries=max_retries,
+            timeout=timeout,
+            slot_timeout=slot_timeout,
+            allow_unencrypted=allow_unencrypted,
+            shard_optimizer=shard_optimizer,
+            device=device,
+            seed=seed,
+        )
         require_choice("scheduler_interval", scheduler_interval, ("step", "epoch"))
         if label is None:
             raise ValueError("label must name a column; an autoencoder names its features again")
         self.model, self.optimizer, self.preconditioner = model, optimizer, preconditioner
         # Made again by each fit, since the user may freeze layers or add groups in between.
-        self._settings.check_for(Participants(model, optimizer, preconditioner))
+        self._options.check_for(user_objects(model, optimizer, preconditioner))
         self._selection = Selection.of(features, label, weight)
         self._program = Program(model, loss, dict(metrics or {}), transform, precision)
         self._program.check()
@@ -129,46 +162,58 @@ class Trainer:
         After an error the model and the optimizer hold the last snapshot.
         """
         require_integer("epochs", epochs, 1)
-        settings, clock = self._settings, Tally()
-        participants = Participants(self.model, self.optimizer, self.preconditioner)
+        options, timings = self._options, Timings()
+        objects = user_objects(self.model, self.optimizer, self.preconditioner)
         frames = {"training": df} | ({} if validation is None else {"validation": validation})
         context, *_ = map(resources.context_of, frames.values())
         for frame in frames.values():
             locate(self._selection, frame.schema, self._program.transform is not None)
-        self._require_validation(participants, validation)
+        self._require_validation(objects, validation)
 
         with ExitStack() as stack:
-            with clock.timing("startup"):
+            with timings.of("startup"):
                 jobs = Jobs(context)
                 stack.enter_context(jobs.supervised())
-                snapshots = Snapshots(
-                    self._checkpoints(stack), settings, participants, self._schedules
-                )
-                self._check_cluster(context, participants)
+                snapshots = Snapshots(self._checkpoints(stack), options, objects, self._schedules)
+                self._check_cluster(context, objects)
                 program = context.broadcast(pack_for_workers(self._program))
                 stack.callback(program.destroy)
                 with jobs.named("check the executors"):
                     resources.probe_executors(context, program, self._workers(context))
-            with clock.timing("data"):
+            with timings.of("data"):
                 datasets = {
-                    name: self._read(jobs, f, name, participants, stack)
-                    for name, f in frames.items()
+                    name: self._read(jobs, f, name, objects, stack) for name, f in frames.items()
                 }
-            setting = Setting(
-                jobs, program, datasets["training"], datasets.get("validation"), settings.timeout
+            fit = FitContext(
+                jobs,
+                options.engine_options,
+                program,
+                datasets["training"],
+                datasets.get("validation"),
             )
-            position = snapshots.begin(self._position.for_next_fit(), setting, epochs)
-            self._require_validation(participants, validation)  # a factory's scheduler may need it
-            loop = Loop(settings, setting, participants, self._schedules, snapshots, clock)
+            position = snapshots.begin(self._position.for_next_fit(), fit, epochs)
+            self._require_validation(objects, validation)  # a factory's scheduler may need it
+            loop = Loop(
+                options,
+                fit,
+                objects,
+                self._schedules,
+                snapshots,
+                timings,
+                position=position,
+                epochs=epochs,
+                workers=self._workers(context),
+                callbacks=self._callbacks,
+            )
             try:
-                return loop.run(position, epochs, self._workers(context), self._callbacks)
+                return loop.run()
             finally:
                 self._position = loop.position
 
-    def _require_validation(self, participants: Participants, validation: DataFrame | None) -> None:
-        stopping = self._settings.early_stopping
+    def _require_validation(self, objects: UserObjects, validation: DataFrame | None) -> None:
+        stopping = self._options.early_stopping
         needs = {
-            "NTASGD's trigger": participants.averager is not None,
+            "NTASGD's trigger": objects.averager is not None,
             "ReduceLROnPlateau": self._schedules.needs_validation,
             "early stopping": stopping is not None and stopping.monitor.startswith("val_"),
         }
@@ -177,37 +222,32 @@ class Trainer:
                 raise ValueError(f"{who} needs validation data: pass fit(df, validation=...)")
 
     def _checkpoints(self, stack: ExitStack) -> Checkpoints:
-        if self._settings.checkpoint_dir is not None:
-            return Checkpoints(self._settings.checkpoint_dir, self._settings.keep_checkpoints)
+        if self._options.checkpoint_dir is not None:
+            return Checkpoints(self._options.checkpoint_dir, self._options.keep_checkpoints)
         return Checkpoints(stack.enter_context(tempfile.TemporaryDirectory(prefix="sparkopt-")), 1)
 
     def _workers(self, context: SparkContext) -> int:
-        settings = self._settings
-        return settings.num_workers or max(
-            min(resources.task_slots(context), settings.batch_size), 1
-        )
+        options = self._options
+        return options.num_workers or max(min(resources.task_slots(context), options.batch_size), 1)
 
-    def _check_cluster(self, context: SparkContext, participants: Participants) -> None:
-        settings = self._settings
-        resources.await_executors(context, settings.slot_timeout)
+    def _check_cluster(self, context: SparkContext, objects: UserObjects) -> None:
+        options = self._options
+        resources.await_executors(context, options.slot_timeout)
         workers = self._workers(context)
-        if settings.engine == "barrier":
-            barrier.check_cluster(context, workers, settings.allow_unencrypted)
-        else:
-            plan = settings.plan(participants, workers)
-            rdd.check_cluster(context, plan, participants.state_bytes())
+        footprint = options.strategy(objects, workers).footprint(objects.state_bytes())
+        options.engine_class.check_cluster(context, options.engine_options, workers, footprint)
 
     def _read(
-        self, jobs: Jobs, df: DataFrame, name: str, participants: Participants, stack: ExitStack
+        self, jobs: Jobs, df: DataFrame, name: str, objects: UserObjects, stack: ExitStack
     ) -> Dataset:
-        settings = self._settings
-        reading = Reading(
+        options = self._options
+        data_options = DataOptions(
             self._selection,
-            storage_floats(participants.layout.dtype),
-            settings.batch_size,
-            settings.seed,
-            skip_invalid=settings.on_invalid == "skip",
+            storage_floats(objects.layout.dtype),
+            options.batch_size,
+            options.seed,
+            skip_invalid=options.on_invalid == "skip",
             has_transform=self._program.transform is not None,
         )
         with jobs.named(f"read and check the {name} data", reads_input=True):
-            return Dataset(df, name, reading, stack)
+            return Dataset(df, name, data_options, stack)

@@ -34,16 +34,21 @@ def mlp(*middle):
     return nn.Sequential(nn.Linear(4, 7), *middle, nn.Tanh(), nn.Linear(7, 3)).double()
 
 
-def global_batches(df, batch_size, epochs, seed=0, columns=("features", "label")):
-    """For each epoch, its batches as one tensor per column, with the rows in the order of lanes."""
+def ranked_rows(df, seed=0, columns=("features", "label")):
+    """One tensor for each column, with the rows in the order of their hashes."""
     from pyspark.sql import functions as sql
 
     hashed = df.select(*columns, sql.xxhash64(sql.lit(seed).cast("long"), *columns).alias("h"))
     ranked = sorted(hashed.collect(), key=lambda row: row.h % 2**64)
-    lanes = np.array_split(np.arange(len(ranked)), batch_size)
+    return [torch.from_numpy(np.array([row[name] for row in ranked])) for name in columns]
+
+
+def global_batches(df, batch_size, epochs, seed=0, columns=("features", "label")):
+    """For each epoch, its batches as one tensor per column, with the rows in the order of lanes."""
+    tables = ranked_rows(df, seed, columns)
+    lanes = np.array_split(np.arange(len(tables[0])), batch_size)
     stored = [lane[k] for k in range(len(lanes[0])) for lane in lanes if k < len(lane)]
-    order = Order(len(ranked), batch_size, seed, chunks=1)
-    tables = [torch.from_numpy(np.array([row[name] for row in ranked])) for name in columns]
+    order = Order(len(stored), batch_size, seed, chunks=1)
     return [
         [[table[np.take(stored, step)] for table in tables] for step in order.shuffle(e, 0, 0, 1)]
         for e in range(epochs)

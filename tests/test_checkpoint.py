@@ -4,17 +4,24 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 
 from sparkopt import CheckpointError
 from sparkopt.checkpoint import tensor_tree
 from sparkopt.checkpoint.storage import Folder, local_path
 from sparkopt.checkpoint.store import Checkpoint, Checkpoints
-from sparkopt.worker.state import State
+from sparkopt.worker.state import LossScale, State, UpdateState
+
+
+def inner_state(rank):
+    return UpdateState([{"lr": rank}], loss_scale=LossScale(2.0, rank))
 
 
 def write(store, *steps):
     for step in steps:
-        state = State({"w": torch.tensor([step])}, {}, workers=2, local=lambda w: {"worker": w})
+        state = State({"w": torch.tensor([step])}, workers=2, local=inner_state)
         store.write(step, Checkpoint({"step": step}, state))
 
 
@@ -27,6 +34,35 @@ def test_a_tree_comes_back_with_its_types():
     torch.testing.assert_close(back[1], tensors)
 
 
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text()
+KEYS = st.sampled_from(["a", "b", "a/b", "a'", "0", 0, "tensor", "dict", ("a", "G")])
+TENSORS = arrays(
+    st.sampled_from(["float64", "float16", "int64", "uint8", "bool"]),
+    array_shapes(min_dims=0, min_side=0, max_side=3),
+).map(lambda array: torch.from_numpy(array.copy()))
+TREES = st.recursive(
+    SCALARS | TENSORS,
+    lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(KEYS, inner),
+    max_leaves=12,
+)
+
+
+def spelt_out(tree):
+    """A form that compares by type and by bits, NaN included."""
+    if isinstance(tree, torch.Tensor):
+        return tree.dtype, tree.shape, tree.numpy().tobytes()
+    if isinstance(tree, dict):
+        return dict, spelt_out(list(tree.items()))
+    return (
+        (type(tree), list(map(spelt_out, tree))) if isinstance(tree, list | tuple) else repr(tree)
+    )
+
+
+@given(TREES)
+def test_any_tree_comes_back_exactly(tree):
+    assert spelt_out(tensor_tree.decode(*tensor_tree.encode(tree))) == spelt_out(tree)
+
+
 @pytest.mark.parametrize("scheme", ["", "file://", "memory://"])
 def test_only_the_newest_are_kept(tmp_path, scheme):
     """fsspec's memory file system has no links, and stores a file only when it is closed."""
@@ -36,7 +72,7 @@ def test_only_the_newest_are_kept(tmp_path, scheme):
     assert store.folder.names() == ["step-0000000020", "step-0000000100"]
     newest = store.newest()
     assert (newest.run, newest.state.tensors["w"].item()) == ({"step": 100}, 100)
-    assert newest.state.local(1) == {"worker": 1}
+    assert newest.state.local(1) == inner_state(1)
 
 
 @pytest.mark.parametrize(

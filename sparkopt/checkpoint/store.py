@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparkopt.checkpoint import tensor_tree
+from sparkopt.checkpoint.format import local_from_tree, to_tree, update_from_tree
 from sparkopt.checkpoint.storage import Folder
 from sparkopt.errors import CheckpointError
-from sparkopt.worker.state import State
+from sparkopt.worker.state import LocalState, State
 
 logger = logging.getLogger("sparkopt")
 
@@ -36,6 +37,8 @@ class _Damaged(Exception):
 
 
 class Checkpoints:
+    """The checkpoints of one run, of which the newest `keep` are kept."""
+
     def __init__(self, uri: Any, keep: int) -> None:
         self._uri, self._keep = uri, keep
         with self._storage("open"):
@@ -64,10 +67,10 @@ class Checkpoints:
         with self._storage("write to"):
             self.folder.delete(name)  # what a crash left of this step
             write_part("model", state.tensors)
-            write_part("update", {"update": state.update, "velocity": state.velocity})
+            write_part("update", {"update": to_tree(state.update), "velocity": state.velocity})
             write_part("run", checkpoint.run | {"local_states": state.workers})
             for worker in range(state.workers):
-                write_part(f"worker-{worker}", state.local(worker))
+                write_part(f"worker-{worker}", to_tree(state.local(worker)))
             manifest = {"format_version": FORMAT_VERSION, "sha256": checksums}
             (self.folder / name).write(_MANIFEST, json.dumps(manifest, indent=1).encode())
             self._prune(step)
@@ -144,14 +147,14 @@ def _read(folder: Folder) -> Checkpoint:
     for worker in range(workers):
         verified(f"worker-{worker}")
 
-    def local(worker: int) -> Any:
+    def local(worker: int) -> LocalState:
         try:
-            return part(f"worker-{worker}") if workers else {}
+            return local_from_tree(part(f"worker-{worker}")) if workers else None
         except (_Damaged, OSError) as error:
             raise CheckpointError(
                 f"The checkpoint {folder} changed while in use ({error}); give each run its own "
                 "checkpoint_dir."
             ) from None
 
-    state = State(part("model"), update["update"], update["velocity"], workers, local)
-    return Checkpoint(run, state)
+    shards = update_from_tree(update["update"])
+    return Checkpoint(run, State(part("model"), shards, update["velocity"], workers, local))

@@ -18,10 +18,10 @@ from pyspark import RDD
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from sparkopt.cluster import frames
-from sparkopt.data.census import Census, Fingerprint
+from sparkopt.cluster import rdds
 from sparkopt.data.columns import Shapes, group_indices, input_shapes, inspect, pack
 from sparkopt.data.order import Order
+from sparkopt.data.scan import Fingerprint, Scan
 from sparkopt.data.schema import locate
 from sparkopt.data.selection import Selection
 from sparkopt.data.spool import Spool, concatenate, from_blob, gather, to_blob
@@ -36,8 +36,8 @@ SAVE_FIRST = "save the DataFrame (for example as Parquet) and train on the saved
 
 
 @dataclass(frozen=True)
-class Reading:
-    """How to read a DataFrame."""
+class DataOptions:
+    """Which columns to read, and how to check and order the rows."""
 
     selection: Selection
     floats: str
@@ -52,79 +52,79 @@ def by_worker(
 ) -> Iterator[tuple[int, bytes]]:
     """Address `Dataset.pieces` to their workers, labelled with their key in a `Spool`."""
     for worker, chunk, blob in pieces:
-        yield worker, frames.labelled((dataset, chunk), blob)
+        yield worker, rdds.labelled((dataset, chunk), blob)
 
 
 class Dataset:
     """The valid rows of a DataFrame, held in Spark's shuffle files until `owner` closes."""
 
-    def __init__(self, df: DataFrame, name: str, reading: Reading, owner: ExitStack) -> None:
+    def __init__(self, df: DataFrame, name: str, options: DataOptions, owner: ExitStack) -> None:
         self.name = name
-        batches = _hashed_batches(df, reading)
+        batches = _hashed_batches(df, options)
         context = batches.context
         count = min(max(batches.getNumPartitions(), context.defaultParallelism), _MOST_BUCKETS)
-        # One more partition than buckets carries the census, so that it is read without the rows.
-        self._shuffled = frames.deliver(batches, partial(_bucket, reading, count), count + 1)
-        frames.own_shuffle(self._shuffled, owner)
-        censuses = frames.select(self._shuffled, [count])
-        census = pickle.loads(frames.apply(censuses, _merge_censuses).collect()[0])
-        self._shapes, faults = census.verdict(name, reading.selection.columns, reading.skip_invalid)
-        self._buckets = [census.buckets.get((self._shapes, i), Fingerprint()) for i in range(count)]
+        # One more partition than buckets carries the scan, so that it is read without the rows.
+        self._shuffled = rdds.deliver(batches, partial(_bucket, options, count), count + 1)
+        rdds.own_shuffle(self._shuffled, owner)
+        scans = rdds.select(self._shuffled, [count])
+        scan = pickle.loads(rdds.apply(scans, _merge_scans).collect()[0])
+        self._shapes, faults = scan.verdict(name, options.selection.columns, options.skip_invalid)
+        self._buckets = [scan.buckets.get((self._shapes, i), Fingerprint()) for i in range(count)]
         self.fingerprint = reduce(Fingerprint.plus, self._buckets)
-        self.skipped_rows = census.rows - self.fingerprint.rows
-        self.total_bytes = census.total_bytes[self._shapes]
+        self.skipped_rows = scan.rows - self.fingerprint.rows
+        self.total_bytes = scan.total_bytes[self._shapes]
         self.order = Order.of(
             self.fingerprint.rows,
             self.total_bytes,
-            reading.batch_size,
-            reading.seed % 2**64,
+            options.batch_size,
+            options.seed % 2**64,
         )
-        self.input_shapes = census.input_shapes[self._shapes]
+        self.input_shapes = scan.input_shapes[self._shapes]
         if self.skipped_rows:
             logger.warning("Skipped %d rows of the %s data: %s.", self.skipped_rows, name, faults)
 
     def pieces(self, workers: int) -> RDD:
         """An RDD of (worker, chunk, blob), for an engine to deliver."""
         dealer = _Dealer(self.name, self.order, self._shapes, self._buckets, workers)
-        return frames.pipe(frames.select(self._shuffled, range(len(self._buckets))), dealer.deal)
+        return rdds.pipe(rdds.select(self._shuffled, range(len(self._buckets))), dealer.deal)
 
 
-def _hashed_batches(df: DataFrame, reading: Reading) -> RDD:
+def _hashed_batches(df: DataFrame, options: DataOptions) -> RDD:
     """The selected columns and their hash, as Arrow batches."""
-    indices = locate(reading.selection, df.schema, reading.has_transform)
+    indices = locate(options.selection, df.schema, options.has_transform)
     # Plain names, since Spark reads a dot as a path into a struct.
     names = [f"c{index}" for index in range(len(df.columns))]
     used = [names[index] for index in indices]
     selected = df.toDF(*names).select(
         *(F.col(name).alias(f"u{position}") for position, name in enumerate(used)),
-        F.xxhash64(F.lit(reading.seed).cast("long"), *used).alias("hash"),
+        F.xxhash64(F.lit(options.seed).cast("long"), *used).alias("hash"),
     )
-    return frames.arrow_batches(selected)
+    return rdds.arrow_batches(selected)
 
 
 def _bucket(
-    reading: Reading, count: int, _: int, batches: Iterable[pa.RecordBatch]
+    options: DataOptions, count: int, _: int, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[tuple[int, bytes]]:
-    census = Census()
+    scan = Scan()
     for batch in filter(len, batches):
-        columns = dict(zip(reading.selection.columns, batch.columns[:-1], strict=True))
-        found = inspect(columns, reading.selection, reading.floats)
-        census.rows += len(batch)
-        census.faults.update({fault: int(mask.sum()) for fault, mask in found.faults.items()})
+        columns = dict(zip(options.selection.columns, batch.columns[:-1], strict=True))
+        found = inspect(columns, options.selection, options.floats)
+        scan.rows += len(batch)
+        scan.faults.update({fault: int(mask.sum()) for fault, mask in found.faults.items()})
         for shapes, rows in found.valid_rows_by_shape():
-            census.total_bytes[shapes] += int(found.row_bytes[rows].sum())
+            scan.total_bytes[shapes] += int(found.row_bytes[rows].sum())
             hashes = batch.columns[-1].to_numpy().view(np.uint64)[rows]
-            packed = _keyed(pack(columns, rows, shapes, reading.selection, reading.floats), hashes)
-            census.input_shapes[shapes] = input_shapes(packed.schema, reading.floats)
+            packed = _keyed(pack(columns, rows, shapes, options.selection, options.floats), hashes)
+            scan.input_shapes[shapes] = input_shapes(packed.schema, options.floats)
             buckets = (hashes >> np.uint64(32)).astype(np.int64) * count >> 32
             for bucket, members in group_indices(buckets):
-                census.record(shapes, bucket, Fingerprint.of(hashes[members]))
-                yield bucket, frames.labelled(shapes, to_blob(gather(packed, members)))
-    yield count, pickle.dumps(census)
+                scan.record(shapes, bucket, Fingerprint.of(hashes[members]))
+                yield bucket, rdds.labelled(shapes, to_blob(gather(packed, members)))
+    yield count, pickle.dumps(scan)
 
 
-def _merge_censuses(_: int, censuses: Iterable[bytes]) -> Iterator[bytes]:
-    yield pickle.dumps(reduce(Census.merge, map(pickle.loads, censuses), Census()))
+def _merge_scans(_: int, scans: Iterable[bytes]) -> Iterator[bytes]:
+    yield pickle.dumps(reduce(Scan.merge, map(pickle.loads, scans), Scan()))
 
 
 def _keyed(batch: pa.RecordBatch, keys: np.ndarray) -> pa.RecordBatch:
@@ -146,7 +146,7 @@ class _Dealer:
     def deal(self, bucket: int, arrivals: Iterable[bytes]) -> Iterator[tuple[int, int, bytes]]:
         with closing(Spool()) as spool:
             hashes = [np.empty(0, np.uint64)]
-            for shapes, blob in map(frames.unlabelled, arrivals):
+            for shapes, blob in map(rdds.unlabelled, arrivals):
                 if shapes == self.shapes:
                     spool.add(bucket, blob)
                     hashes.append(from_blob(blob).column("key").to_numpy().copy())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from sparkopt.data.order import Order, Slot
+from sparkopt.data.order import BatchAddress, Order
 from sparkopt.data.spool import Spool, concatenate, gather, rebatch, to_blob
 
 
@@ -45,11 +45,11 @@ class Feed:
         self._order, self._worker, self._workers, self._load = order, worker, workers, load
         self._held: tuple[int, int] | None = None
 
-    def batch(self, slot: Slot) -> pa.RecordBatch | None:
+    def batch(self, address: BatchAddress) -> pa.RecordBatch | None:
         """This worker's rows of a global batch, or None if it has none."""
-        if self._held != (slot.epoch, slot.chunk):
-            self._held = (slot.epoch, slot.chunk)
-            self._chunk = self._load(slot.chunk)
+        if self._held != (address.epoch, address.chunk):
+            self._held = (address.epoch, address.chunk)
+            self._chunk = self._load(address.chunk)
             self._indices = self._order.shuffle(*self._held, self._worker, self._workers)
-        indices = self._indices[slot.offset]
+        indices = self._indices[address.offset]
         return gather(self._chunk, indices) if self._chunk is not None and len(indices) else None

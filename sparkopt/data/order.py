@@ -17,8 +17,8 @@ _FEWEST_CHUNK_STEPS = 8
 _MOST_CHUNK_STEPS = 256
 
 
-class Slot(NamedTuple):
-    """The address of one global batch."""
+class BatchAddress(NamedTuple):
+    """Where one global batch is stored, and how many rows it has."""
 
     epoch: int
     chunk: int
@@ -58,14 +58,14 @@ class Order:
         step = np.where(past_long < 0, long_step, short_step)
         return lane, step * self.chunks // self.steps, step * self.batch_size + lane
 
-    def slots(self, epoch: int) -> list[Slot]:
+    def batches(self, epoch: int) -> list[BatchAddress]:
         """The batches of an epoch in the order of training, a short one last."""
-        slots = [
-            Slot(epoch, chunk, offset, self._batch_rows(chunk, offset))
+        batches = [
+            BatchAddress(epoch, chunk, offset, self._batch_rows(chunk, offset))
             for chunk in np.argsort(self._random(epoch, 0, self.chunks), kind="stable").tolist()
             for offset in range(self._chunk_steps(chunk))
         ]
-        return sorted(slots, key=lambda slot: slot.rows < self.batch_size)
+        return sorted(batches, key=lambda address: address.rows < self.batch_size)
 
     def shuffle(self, epoch: int, chunk: int, worker: int, workers: int) -> list[np.ndarray]:
         """For each offset, a worker's rows as indices into its sorted share of the chunk."""

@@ -1,1 +1,1 @@
-"""The two ways to move tensors between Spark tasks. Engines transport, and name no optimizer."""
+"""The ways to move tensors between Spark tasks. Engines run rounds, and know no algorithm."""

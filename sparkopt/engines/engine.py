@@ -1,31 +1,43 @@
-"""The verbs that the training loop asks of an engine."""
+"""What the training loop asks of an engine."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
-from pyspark import Broadcast
+from pyspark import Broadcast, SparkContext
 from torch import Tensor
 
 from sparkopt.cluster.jobs import Jobs
 from sparkopt.data.dataset import Dataset
-from sparkopt.data.order import Slot
-from sparkopt.worker.block import Block
-from sparkopt.worker.plan import Plan, Step
-from sparkopt.worker.state import State
-from sparkopt.worker.summary import Tally
+from sparkopt.strategies.strategy import Footprint, Placement, Round, Strategy
+from sparkopt.worker.model import GlobalModel
+from sparkopt.worker.state import LocalState, UpdateState
+from sparkopt.worker.timings import Timings
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Setting:
+class EngineOptions:
+    """The arguments of `Trainer` that concern the cluster and not the mathematics."""
+
+    timeout: float
+    slot_timeout: float
+    min_workers: int | None
+    allow_unencrypted: bool
+
+
+@dataclass(frozen=True)
+class FitContext:
     """What every attempt of one fit shares."""
 
     jobs: Jobs
+    options: EngineOptions
     program: Broadcast  # the pickled `Program`
     training: Dataset
     validation: Dataset | None
-    timeout: float
 
     def validation_cut(self, workers: int) -> tuple[int, int]:
         """The validation chunks, and the rows of a batch: as many as a worker trains on."""
@@ -36,32 +48,45 @@ class Setting:
 class Engine(ABC):
     """One attempt at training. After a fault an engine can only be closed."""
 
-    def __init__(self, setting: Setting, plan: Plan) -> None:
-        self.setting, self.plan = setting, plan
+    def __init__(self, fit: FitContext, strategy: Strategy) -> None:
+        self.fit, self.strategy, self.plan = fit, strategy, strategy.plan
+
+    @staticmethod
+    @abstractmethod
+    def check_cluster(
+        context: SparkContext, options: EngineOptions, workers: int, footprint: Footprint
+    ) -> None:
+        """Refuse, before the rows are read, a cluster or a setting that cannot work."""
+
+    @staticmethod
+    @abstractmethod
+    def workers_after_loss(context: SparkContext, options: EngineOptions, workers: int) -> int:
+        """How many workers the next attempt has, once an attempt with `workers` has lost one."""
 
     @abstractmethod
-    def start(self, state: State) -> None: ...
+    def start(self, placement: Placement) -> None: ...
 
     @abstractmethod
-    def train(self, steps: Sequence[Step], slots: Sequence[Slot]) -> Tally:
-        """Take synchronous steps."""
+    def run(self, rounds: Sequence[Round[Result]]) -> tuple[list[Result], Timings]:
+        """Each round's result, and where the first worker's time went."""
 
     @abstractmethod
-    def train_block(self, block: Block, slots: Sequence[Slot]) -> Tally:
-        """Take local steps, and close the block."""
+    def evaluate(self, weights: Round[Tensor] | None) -> dict[str, np.ndarray]:
+        """A [sum, count] over the validation rows, for the loss and for each metric.
+
+        `weights` gives the weights to evaluate, if they are not the global model's.
+        """
 
     @abstractmethod
-    def evaluate(self, averaged: bool) -> dict[str, np.ndarray]:
-        """A [sum, count] over the validation rows, for the loss and each metric."""
+    def model(self) -> GlobalModel:
+        """The global model, on the driver. The next round may change it in place."""
 
     @abstractmethod
-    def tensors(self, averaged: bool) -> dict[str, Tensor]:
-        """The parameters, or the optimizer's running average of them, and the buffers."""
+    def local_state(self, rank: int) -> LocalState: ...
 
     @abstractmethod
-    def state(self) -> State:
-        """All that is needed to go on. Its `local` works until the next verb."""
+    def shard_state(self, rank: int) -> UpdateState: ...
 
     @abstractmethod
     def close(self) -> None:
-        """Leave no task, block, broadcast or port behind."""
+        """Leave no task, cached partition, broadcast or port behind."""

@@ -1,25 +1,28 @@
-"""The plain-valued arguments of `Trainer`, checked, and the plan that follows from them."""
+"""The plain-valued arguments of `Trainer`, checked, and the strategy that follows from them."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
+from sparkopt.engines.barrier.engine import BarrierEngine
+from sparkopt.engines.engine import Engine, EngineOptions
+from sparkopt.engines.rdd.engine import RddEngine
 from sparkopt.optim.checks import require_choice, require_integer, require_number
-from sparkopt.optim.kfac import assign_factors
-from sparkopt.training.objects import Participants
+from sparkopt.strategies.strategy import Strategy
+from sparkopt.training.objects import UserObjects
 from sparkopt.training.stopping import EarlyStopping
+from sparkopt.training.wrappers import BMUFObjects
 from sparkopt.worker.plan import Plan
 from sparkopt.worker.program import PRECISIONS
 
-# Below this, one all-reduce and a redundant update beat the extra rounds that shards need.
-_SHARDING_PAYS_FROM = 1_000_000
+_ENGINES: dict[str, type[Engine]] = {"rdd": RddEngine, "barrier": BarrierEngine}
 
 
-@dataclass(frozen=True)
-class Settings:
+@dataclass(kw_only=True)
+class TrainerOptions:
+    """`Trainer` describes the fields."""
+
     batch_size: int
     num_workers: int | None
     min_workers: int | None
@@ -41,14 +44,9 @@ class Settings:
     device: str | None
     seed: int
 
-    @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> "Settings":
-        given = {field.name: arguments[field.name] for field in fields(cls)}
-        # numpy's numbers, as from a grid search, cannot cross to the JVM.
-        plain: Any = {k: v.item() if isinstance(v, np.generic) else v for k, v in given.items()}
-        return cls(**plain)
-
     def __post_init__(self) -> None:
+        # numpy's numbers, as from a grid search, cannot cross to the JVM.
+        vars(self).update({k: v.item() for k, v in vars(self).items() if isinstance(v, np.generic)})
         given = {name: value for name, value in vars(self).items() if value is not None}
         for name in ("batch_size", "keep_checkpoints"):
             require_integer(name, getattr(self, name), 1)
@@ -62,7 +60,7 @@ class Settings:
         require_number("timeout", self.timeout, ends="()")
         require_number("slot_timeout", self.slot_timeout)
         require_number("checkpoint_interval", given.get("checkpoint_interval", 0))
-        require_choice("engine", self.engine, ("rdd", "barrier"))
+        require_choice("engine", self.engine, list(_ENGINES))
         require_choice("on_invalid", self.on_invalid, ("error", "skip"))
         require_choice("precision", self.precision, list(PRECISIONS))
         require_choice("shard_optimizer", self.shard_optimizer, (None, True, False))
@@ -82,43 +80,32 @@ class Settings:
         if self.engine == "rdd" and self.shard_optimizer is False:
             raise ValueError('engine="rdd" always shards the optimizer')
 
-    def check_for(self, participants: Participants) -> None:
-        if participants.bmuf is not None and self.shard_optimizer:
+    @property
+    def engine_class(self) -> type[Engine]:
+        return _ENGINES[self.engine]
+
+    @property
+    def engine_options(self) -> EngineOptions:
+        return EngineOptions(
+            self.timeout, self.slot_timeout, self.min_workers, self.allow_unencrypted
+        )
+
+    def check_for(self, objects: UserObjects) -> None:
+        if isinstance(objects, BMUFObjects) and self.shard_optimizer:
             raise ValueError("under BMUF each worker steps a whole optimizer, so it has no shards")
-        if self.precision == "fp16" and participants.layout.dtype.itemsize < 4:
+        if self.precision == "fp16" and objects.layout.dtype.itemsize < 4:
             raise ValueError('precision="fp16" needs float32 parameters, to hold scaled gradients')
 
-    def plan(self, participants: Participants, workers: int) -> Plan:
-        bmuf, kfac, layers = participants.bmuf, participants.kfac, participants.layers
-        options = kfac.options() if kfac and layers else None
-        return Plan(
-            workers=workers,
+    def strategy(self, objects: UserObjects, workers: int) -> Strategy:
+        plan = Plan(
             seed=self.seed % 2**64,
-            layout=participants.layout,
-            blueprint=participants.blueprint,
-            spans=self._spans(participants, workers),
+            layout=objects.layout,
+            optimizer=objects.spec,
+            cut=objects.cut(workers, self.engine == "rdd" or self.shard_optimizer),
             clip_norm=self.clip_grad_norm,
             clip_value=self.clip_grad_value,
             scales_loss=self.precision == "fp16",
             micro_batch_size=self.micro_batch_size,
             device=self.device,
-            block_filter=bmuf.block_filter(workers) if bmuf else None,
-            averages_state=bmuf is not None and bmuf.average_state,
-            layers=layers,
-            factor_owners=(
-                assign_factors(layers, workers, options.distribute_layer_factors) if options else {}
-            ),
-            keeps_residuals=options is not None and options.sparse,
         )
-
-    def _spans(self, participants: Participants, workers: int) -> tuple[slice, ...]:
-        layout = participants.layout
-        sharded = self.shard_optimizer
-        if sharded is None:
-            pays = bool(participants.layers) or layout.size >= _SHARDING_PAYS_FROM
-            sharded = participants.bmuf is None and (self.engine == "rdd" or pays)
-        if not sharded:
-            return (slice(0, layout.size),) * workers
-        if participants.blueprint.sliceable and not participants.layers:
-            return layout.even_cut(workers)
-        return layout.layer_cut(workers)
+        return objects.strategy(plan)

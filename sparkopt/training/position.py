@@ -8,6 +8,8 @@ from torch import Tensor
 
 @dataclass
 class Position:
+    """The steps and epochs done, and the running totals of the epoch under way."""
+
     steps: int = 0  # over all fits of a trainer
     earlier_epochs: int = 0  # of earlier fits; the shuffling and the schedules go on from them
     history: list[dict[str, Any]] = field(default_factory=list)

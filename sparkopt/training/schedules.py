@@ -11,12 +11,14 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from sparkopt.checkpoint import tensor_tree
 from sparkopt.optim import KFAC, KFACScheduler
 from sparkopt.training.position import Position
-from sparkopt.worker.blueprint import group_options, set_group_options
+from sparkopt.worker.optimizer_spec import group_options, set_group_options
 
 Factory = Callable[[Optimizer, int, int], Any]
 
 
 class Schedules:
+    """Ready-made schedulers, and those that the user's functions make for a run's length."""
+
     def __init__(
         self, given: Any, interval: str, optimizer: Optimizer, preconditioner: KFAC | None
     ) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 
 from sparkopt.checkpoint.store import Checkpoint, Checkpoints
 from sparkopt.data.dataset import SAVE_FIRST
-from sparkopt.engines.engine import Setting
+from sparkopt.engines.engine import FitContext
 from sparkopt.errors import CheckpointError, DataError
-from sparkopt.training.objects import Participants
-from sparkopt.training.options import Settings
+from sparkopt.training.objects import UserObjects
+from sparkopt.training.options import TrainerOptions
 from sparkopt.training.position import Position
 from sparkopt.training.schedules import Schedules
 from sparkopt.worker.state import State
@@ -22,20 +22,22 @@ _INTERVAL_PER_COST = 30  # a snapshot then takes about 3% of the run
 
 
 class Snapshots:
+    """The points that one fit can go back to: its start, and the checkpoints written since."""
+
     def __init__(
         self,
         store: Checkpoints,
-        settings: Settings,
-        participants: Participants,
+        options: TrainerOptions,
+        objects: UserObjects,
         schedules: Schedules,
     ) -> None:
         """Finds the newest checkpoint, and refuses it if it is of another run."""
-        self._store, self._settings = store, settings
-        self._participants, self._schedules = participants, schedules
-        stopping = settings.early_stopping
-        self._identity: dict[str, Any] = participants.identity() | {
-            "seed": settings.seed,
-            "batch_size": settings.batch_size,
+        self._store, self._options = store, options
+        self._objects, self._schedules = objects, schedules
+        stopping = options.early_stopping
+        self._identity: dict[str, Any] = objects.identity() | {
+            "seed": options.seed,
+            "batch_size": options.batch_size,
             "number of schedulers": len(schedules),
             # Only the best weights by this measure were kept.
             "early stopping": stopping and (stopping.monitor, stopping.mode, stopping.min_delta),
@@ -45,13 +47,13 @@ class Snapshots:
             self._check_identity(self._found.run["identity"])
             # Now, because they reach the workers inside the pickled model.
             stored = self._found.state.tensors
-            participants.load_tensors({name: stored.pop(name) for name in participants.frozen()})
+            objects.load_tensors({name: stored.pop(name) for name in objects.frozen()})
         store.check_writable()
 
-    def begin(self, position: Position, setting: Setting, epochs: int) -> Position:
+    def begin(self, position: Position, fit: FitContext, epochs: int) -> Position:
         """Resume from the newest checkpoint if there is one, and remember the start."""
-        participants, found = self._participants, self._found
-        data = (setting.training.fingerprint.rows, setting.training.fingerprint.checksum)
+        objects, found = self._objects, self._found
+        data = (fit.training.fingerprint.rows, fit.training.fingerprint.checksum)
         if found is not None and (saved := found.run["position"]["data"]) != data:
             raise DataError(
                 f"The training data ({data[0]} rows) is not what {self._store.folder} was trained "
@@ -60,20 +62,15 @@ class Snapshots:
             )
         if position.data != data:
             position = replace(position.for_next_epoch(), data=data)
-        if participants.averager is not None:
-            participants.averager.revert()  # an earlier fit left the average in the model
-        if participants.bmuf is not None:
-            participants.bmuf.rebase()
+        objects.begin_fit()
         if found is not None:
             if not position.steps:
                 self._warn_of_overrides(found.run)
             position = self._load(found.run)
             logger.warning("Resuming from step %d of %s.", position.steps, self._store.folder)
         total = position.earlier_epochs + max(epochs, len(position.history))
-        self._schedules.prepare(setting.training.order.steps, total, position)
-        self._start = Checkpoint(
-            self._run(position), found.state if found else participants.state()
-        )
+        self._schedules.prepare(fit.training.order.steps, total, position)
+        self._start = Checkpoint(self._run(position), found.state if found else objects.state())
         self.saved_steps = self._first_steps = position.steps
         self._found = None
         self._wait(cost=0.0)
@@ -88,7 +85,7 @@ class Snapshots:
         return time.monotonic() >= self._due_at
 
     def take(self, position: Position, state: State, began_at: float) -> None:
-        whole = replace(state, tensors=state.tensors | self._participants.frozen())
+        whole = replace(state, tensors=state.tensors | self._objects.frozen())
         self._store.write(position.steps, Checkpoint(self._run(position), whole))
         self.saved_steps = position.steps
         self._wait(cost=time.monotonic() - began_at)
@@ -98,12 +95,12 @@ class Snapshots:
         newest = self._store.newest() if self.saved_steps > self._first_steps else None
         if newest is None or newest.run["position"]["steps"] <= self._first_steps:
             newest = self._start
-        for name in self._participants.frozen():
+        for name in self._objects.frozen():
             newest.state.tensors.pop(name, None)
         return self._load(newest.run), newest.state
 
     def _wait(self, cost: float) -> None:
-        interval = self._settings.checkpoint_interval
+        interval = self._options.checkpoint_interval
         if interval is None:
             interval = max(_SHORTEST_INTERVAL, _INTERVAL_PER_COST * cost)
         self._due_at = time.monotonic() + interval
@@ -113,16 +110,16 @@ class Snapshots:
             "identity": self._identity,
             "position": vars(position.copy()),
             "schedules": self._schedules.state_dict(),
-            "counters": self._participants.counters(),
+            "counters": self._objects.counters(),
         }
 
     def _load(self, run: dict[str, Any]) -> Position:
         self._schedules.load_state_dict(run["schedules"])
-        self._participants.load_counters(run["counters"])
+        self._objects.load_counters(run["counters"])
         return Position(**run["position"]).copy()
 
     def _warn_of_overrides(self, run: dict[str, Any]) -> None:
-        given, stored = self._participants.counters()["options"], run["schedules"]["first_options"]
+        given, stored = self._objects.counters()["options"], run["schedules"]["first_options"]
         for ours, theirs in zip(given, stored, strict=True):
             if changed := [key for key in ours if key in theirs and ours[key] != theirs[key]]:
                 logger.warning(

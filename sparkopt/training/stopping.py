@@ -13,6 +13,14 @@ class EarlyStopping:
     """Stop after `patience` epochs in which `monitor` has not improved by more than `min_delta`.
 
     `fit` then leaves the best epoch's weights in the model, whether or not it stopped early.
+
+    Example:
+        The loss was lowest in the second epoch, and two more have passed.
+
+        >>> history = [{"epoch": e, "val_loss": x} for e, x in enumerate([0.9, 0.5, 0.6, 0.7], 1)]
+        >>> stopping = EarlyStopping(patience=2)
+        >>> stopping.best_epoch(history), stopping.is_due(history)
+        (2, True)
     """
 
     patience: int

@@ -11,8 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+Cut = tuple[slice, ...]
+"""For each worker, the slice of the flat vector that it updates."""
 
-class Piece(NamedTuple):
+
+class ParameterPart(NamedTuple):
     """The part of one parameter that lies in a shard."""
 
     name: str
@@ -31,6 +34,8 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """The names and shapes of the trained parameters, in the order of the flat vector."""
+
     shapes: dict[str, tuple[int, ...]]
     dtype: torch.dtype
 
@@ -47,31 +52,39 @@ class Layout:
         """Sums over workers are never taken in half precision."""
         return torch.promote_types(self.dtype, torch.float32)
 
+    @property
+    def exchange_bytes(self) -> int:
+        return self.size * self.exchange_dtype.itemsize
+
     def flatten(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return torch.cat([tensors[name].detach().reshape(-1).cpu() for name in self.shapes])
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
-        return {piece.name: piece.of_shard(flat) for piece in self.pieces(slice(0, self.size))}
+        return {part.name: part.of_shard(flat) for part in self.parts(slice(0, self.size))}
 
-    def pieces(self, span: slice) -> Iterator[Piece]:
+    def parts(self, shard: slice) -> Iterator[ParameterPart]:
         extents = zip(self.shapes.items(), pairwise(self.offsets), strict=True)
         for position, ((name, shape), (first, last)) in enumerate(extents):
-            start, stop = max(first, span.start), min(last, span.stop)
+            start, stop = max(first, shard.start), min(last, shard.stop)
             if start < stop:
-                yield Piece(
+                yield ParameterPart(
                     name,
                     position,
                     slice(start - first, stop - first),
-                    slice(start - span.start, stop - span.start),
+                    slice(start - shard.start, stop - shard.start),
                     shape if (start, stop) == (first, last) else None,
                 )
 
-    def even_cut(self, shards: int) -> tuple[slice, ...]:
+    def uncut(self, workers: int) -> Cut:
+        """Every worker updates everything."""
+        return (slice(0, self.size),) * workers
+
+    def even_cut(self, shards: int) -> Cut:
         """BigDL's cut: equal shards that ignore layers, the first few one value longer."""
         length, longer = divmod(self.size, shards)
-        return _spans([shard * length + min(shard, longer) for shard in range(shards + 1)])
+        return _between([shard * length + min(shard, longer) for shard in range(shards + 1)])
 
-    def layer_cut(self, shards: int) -> tuple[slice, ...]:
+    def layer_cut(self, shards: int) -> Cut:
         """The even cut, each boundary moved to the nearest one between two modules."""
         modules = [name.rpartition(".")[0] for name in self.shapes]
         changes = (i for i in range(1, len(modules)) if modules[i] != modules[i - 1])
@@ -81,8 +94,8 @@ class Layout:
             after = bisect_left(edges, offset)
             return min(edges[max(after - 1, 0) : after + 1], key=lambda edge: abs(edge - offset))
 
-        return _spans([0, *(nearest(span.stop) for span in self.even_cut(shards))])
+        return _between([0, *(nearest(shard.stop) for shard in self.even_cut(shards))])
 
 
-def _spans(boundaries: list[int]) -> tuple[slice, ...]:
+def _between(boundaries: list[int]) -> Cut:
     return tuple(slice(start, stop) for start, stop in pairwise(boundaries))

@@ -3,9 +3,8 @@
 import hashlib
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from sparkopt.optim.kfac import Recorder
-from sparkopt.worker.plan import TALLY_KEY, Plan, Step
+from sparkopt.worker.model import GlobalModel
+from sparkopt.worker.plan import Plan, Step
 from sparkopt.worker.program import Program, accuracy, total_and_count
 from sparkopt.worker.summary import Summary, drift_of
 from sparkopt.worker.tensors import Batch, to_batch
@@ -26,6 +25,11 @@ def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 class Replica:
+    """The user's model on one device, with its trained parameters as views of `weights`.
+
+    `message` is what the worker sends: a gradient or weights in the flat layout, then a `Summary`.
+    """
+
     def __init__(self, program: Program, plan: Plan, device: torch.device) -> None:
         self.program, self.plan, self.device = program.to(device), plan, device
         model, layout = program.model, plan.layout
@@ -41,34 +45,39 @@ class Replica:
         self.weights = torch.empty(layout.size, dtype=layout.dtype, device=device)
         self._views = layout.views(self.weights)
         self._alias_weights()
-        # The values that all workers last agreed on.
-        self.buffers = {name: b.clone() for name, b in persistent_buffers(model).items()}
 
-        length = layout.size + Summary.length(len(self.parameters), list(self.buffers.values()))
-        # What this worker sends: a gradient or weights, then its summary.
+        buffers = list(persistent_buffers(model).values())
+        length = layout.size + Summary.length(len(self.parameters), buffers)
         self.message = torch.zeros(length, dtype=layout.exchange_dtype, device=device)
         self._outgoing = layout.views(self.message)
         self._summary = self.message[layout.size :]
         self._flags: tuple[list[bool], Tensor] = [], self.message.new_empty(0)  # seldom change
-        self.recorder = Recorder(model, plan.layers) if plan.layers else None
 
-    def load(self, weights: Tensor, buffers: Mapping[str, Tensor]) -> None:
-        self.weights.copy_(weights)
-        for name, buffer in self.buffers.items():
-            buffer.copy_(buffers[name])
-        self._restore_buffers()
+    @property
+    def loss_count(self) -> Tensor:
+        """The count of the loss in the latest message."""
+        return self._summary[1]
+
+    def load(self, model: GlobalModel) -> None:
+        if model.weights is not self.weights:
+            self.weights.copy_(model.weights)
+        self._agreed = {name: buffer.to(self.device) for name, buffer in model.buffers.items()}
+        for name, buffer in self._agreed.items():
+            self.program.model.get_buffer(name).copy_(buffer)
 
     def backward(
         self,
         packed: pa.RecordBatch | None,
         step: Step,
-        worker: int,
+        rank: int,
         divisor: int | None,
         loss_scale: float,
+        before_pass: Callable[[float], None] | None = None,
     ) -> tuple[Tensor, Tensor | float]:
         """Leave the gradient of `loss_scale * sum / divisor` in the model; give sum and count.
 
-        With no divisor, the loss's own count divides it.
+        With no divisor, the loss's own count divides it. `before_pass` is told the factor that
+        turns the gradients of the coming pass into those of the mean over its rows.
         """
         for parameter in self.parameters.values():
             parameter.grad = None
@@ -77,15 +86,14 @@ class Replica:
         scale = loss_scale / (divisor or len(packed))
         sums: list[Tensor] = []
         loss_count: Tensor | float = 0.0
-        self._seed(step.number, worker)
+        self._seed(step.number, rank)
         if self.device.type == "cuda":
             self._alias_weights()  # cuDNN's recurrent layers move their weights
         for batch in self._micro_batches(packed):
             for module in self._batch_norms:
                 module.training = batch.rows > 1
-            if self.recorder is not None and step.curvature is not None:
-                self.recorder.enabled = step.curvature.updates_factors
-                self.recorder.gradient_scale = 1 / (scale * batch.rows)
+            if before_pass is not None:
+                before_pass(1 / (scale * batch.rows))
             with self.program.autocast(self.device):
                 output = self.program.forward(batch.inputs, self.device, training=True)
                 total, count = total_and_count(self.program.loss, output, batch)  # type: ignore[arg-type]
@@ -105,54 +113,30 @@ class Replica:
         present = ((name, parameter.grad) for name, parameter in self.parameters.items())
         return {name: g.to_dense() if g.is_sparse else g for name, g in present if g is not None}
 
-    def post_gradient(
-        self, packed: pa.RecordBatch | None, step: Step, worker: int, loss_scale: float
-    ) -> None:
-        """Fill `message` with this worker's term of the global batch's gradient."""
-        loss, count = self.backward(packed, step, worker, step.rows, loss_scale)
+    def gradient_message(self, loss: Tensor, count: Tensor | float, share: float) -> Tensor:
+        """The gradient that `backward` left. `share` is this worker's fraction of the rows."""
         gradients = self.gradients()
         for name, outgoing in self._outgoing.items():
             if name in gradients:
                 outgoing.copy_(gradients[name])
             else:
                 outgoing.zero_()
-        rows = 0 if packed is None else len(packed)
-        self.post_summary(loss, count, gradients, rows / step.rows)
+        return self._summarized(loss, count, gradients, share)
 
-    def post_summary(
-        self, loss: Tensor, count: Tensor | float, used: Mapping[str, Tensor], share: float
-    ) -> None:
-        self._summary[0], self._summary[1] = loss, count
-        if (flags := [name in used for name in self.parameters]) != self._flags[0]:
-            self._flags = flags, torch.tensor(flags).to(self.message)
-        drifts = [
-            drift_of(self.program.model.get_buffer(name), before, self.message.dtype) * share
-            for name, before in self.buffers.items()
-        ]
-        torch.cat([self._flags[1], *drifts], out=self._summary[2:])
-
-    def post_factors(self, step: Step, worker: int) -> dict[tuple[Any, ...], Tensor]:
-        """This worker's terms of the batch factors. Follows `post_gradient`."""
-        assert self.recorder is not None and step.curvature is not None
-        messages = self.recorder.drain(step.curvature)
-        if step.curvature.skips("CommunicateFactor"):
-            messages = {k: m for k, m in messages.items() if worker in self.plan.factor_route(k)}
-        return messages | {TALLY_KEY: self._summary[1].clone()}
-
-    def agree(self, summary: Summary) -> None:
-        """Move the buffers to their mean over workers."""
-        summary.move(list(self.buffers.values()))
-        self._restore_buffers()
+    def weights_message(self, loss: Tensor, count: Tensor | float, share: float) -> Tensor:
+        """This worker's term of the mean weights, in which it counts for `share`."""
+        self.message[: len(self.weights)].copy_(self.weights).mul_(share)
+        return self._summarized(loss, count, (), share)
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterable[pa.RecordBatch], worker: int) -> dict[str, np.ndarray]:
+    def evaluate(self, batches: Iterable[pa.RecordBatch], rank: int) -> dict[str, np.ndarray]:
         """A [sum, count] for the loss and for each metric."""
         program = self.program
         measures = {"loss": program.loss, **program.metrics}
         totals: dict[str, Tensor] = defaultdict(
             lambda: torch.zeros(2, dtype=torch.float64, device=self.device)
         )
-        self._seed(0, worker)
+        self._seed(0, rank)
         self._alias_weights()
         program.model.eval()
         try:
@@ -172,6 +156,19 @@ class Replica:
                 module.training = True
         return {name: pair.cpu().numpy() for name, pair in totals.items()}
 
+    def _summarized(
+        self, loss: Tensor, count: Tensor | float, used: Collection[str], share: float
+    ) -> Tensor:
+        self._summary[0], self._summary[1] = loss, count
+        if (flags := [name in used for name in self.parameters]) != self._flags[0]:
+            self._flags = flags, torch.tensor(flags).to(self.message)
+        drifts = [
+            drift_of(self.program.model.get_buffer(name), before, self.message.dtype) * share
+            for name, before in self._agreed.items()
+        ]
+        torch.cat([self._flags[1], *drifts], out=self._summary[2:])
+        return self.message
+
     def _micro_batches(self, packed: pa.RecordBatch) -> Iterator[Batch]:
         size = self.plan.micro_batch_size or len(packed)
         for start in range(0, len(packed), size):
@@ -181,12 +178,8 @@ class Replica:
         for name, view in self._views.items():
             self.parameters[name].data = view
 
-    def _restore_buffers(self) -> None:
-        for name, agreed in self.buffers.items():
-            self.program.model.get_buffer(name).copy_(agreed)
-
-    def _seed(self, step: int, worker: int) -> None:
-        digest = hashlib.blake2s(f"{self.plan.seed} {step} {worker}".encode(), digest_size=4)
+    def _seed(self, step: int, rank: int) -> None:
+        digest = hashlib.blake2s(f"{self.plan.seed} {step} {rank}".encode(), digest_size=4)
         seed = int.from_bytes(digest.digest())
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":

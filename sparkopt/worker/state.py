@@ -1,89 +1,103 @@
-"""Training state by parameter name, and its cutting into and joining from shards."""
+"""Training state by parameter name, which fits any engine and any number of workers."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparkopt.worker.block import add_terms, mean_state, state_terms
-from sparkopt.worker.layout import Piece
+from sparkopt.worker.layout import ParameterPart
+from sparkopt.worker.optimizer_spec import GroupOptions
 from sparkopt.worker.plan import Plan
-from sparkopt.worker.shard import Keyed
+
+Keyed = dict[Any, Tensor]
+ParameterStates = dict[str, dict[str, Any]]
+"""An optimizer's `state`, by the parameters' names."""
+
+
+@dataclass
+class LossScale:
+    """Dynamic loss scaling for fp16, with the constants of torch's GradScaler."""
+
+    value: float = 2.0**16
+    good_steps: int = 0
+
+    def update(self, overflowed: bool) -> None:
+        self.good_steps = 0 if overflowed else self.good_steps + 1
+        if overflowed:
+            self.value /= 2
+        elif self.good_steps % 2000 == 0:
+            self.value *= 2
+
+
+@dataclass
+class UpdateState:
+    """All that the update of some parameters carries from one step to the next."""
+
+    options: GroupOptions
+    optimizer: ParameterStates = field(default_factory=dict)
+    # Entries that the optimizer itself writes into its groups, such as a step count.
+    own_options: GroupOptions = field(default_factory=list)
+    loss_scale: LossScale = field(default_factory=LossScale)
+    # K-FAC's curvature.
+    factors: Keyed = field(default_factory=dict)
+    decompositions: Keyed = field(default_factory=dict)
+
+
+@dataclass
+class RecorderState:
+    """What one worker's sparse messages of K-FAC's factors have held back so far."""
+
+    residuals: Keyed = field(default_factory=dict)
+
+
+LocalState = UpdateState | RecorderState | None
+"""What a worker keeps beside its replica, and what therefore differs between workers."""
 
 
 @dataclass
 class State:
-    """What an engine starts from and hands back. It does not depend on the engine or the cut."""
+    """What an attempt starts from and hands back, and what a checkpoint stores of the workers."""
 
-    tensors: dict[str, Tensor]  # trained parameters and persistent buffers
-    update: dict[str, Any]  # as `Shard.state`, for a shard that holds everything
-    velocity: dict[str, Tensor] = field(default_factory=dict)  # of the block filter
-    # What differs between workers comes one worker at a time, to keep the driver's memory flat.
-    workers: int = 0  # 0 if `local` serves any number
-    local: Callable[[int], dict[str, Any]] = lambda worker: {}
-
-    def locals_for(self, plan: Plan) -> Callable[[int], dict[str, Any]]:
-        """Each worker's own state, adapted if it was saved by another number of workers."""
-        if self.workers in (0, plan.workers):
-            return self.local
-        if plan.block_filter is None:
-            return lambda worker: {}  # residuals belong to the workers that made them
-        common = self._mean_local()
-        return lambda worker: common
-
-    def _mean_local(self) -> dict[str, Any]:
-        first = self.local(0)
-        totals: Keyed = {}
-        for worker in range(self.workers):
-            states = (self.local(worker) if worker else first)["optimizer"]
-            totals = add_terms(totals, state_terms(states, 1.0))
-        return first | {"optimizer": mean_state(totals, first["optimizer"])}
+    tensors: dict[str, Tensor]  # trained parameters and buffers
+    update: UpdateState | None = None  # of all the shards together; None under local steps
+    velocity: dict[str, Tensor] = field(default_factory=dict)  # of BMUF's block filter
+    # Local states come one worker at a time, to keep the driver's memory flat.
+    workers: int = 0  # how many there are; 0 if `local` serves any number
+    local: Callable[[int], LocalState] = lambda rank: None
 
 
-def cut(update: Mapping[str, Any], plan: Plan, worker: int) -> dict[str, Any]:
-    """The part of `State.update` that one worker holds."""
+def cut_state(update: UpdateState, plan: Plan, rank: int) -> UpdateState:
+    """The state of the parameters, or parts of them, in one worker's shard."""
 
-    def part(piece: Piece, value: Any) -> Any:
-        return piece.of_parameter(value) if _per_element(value) else value
+    def of(part: ParameterPart, value: Any) -> Any:
+        return part.of_parameter(value) if _per_element(value) else value
 
-    states = update.get("optimizer", {})
-    return {
-        **update,
-        "optimizer": {
-            piece.name: {key: part(piece, value) for key, value in states[piece.name].items()}
-            for piece in plan.layout.pieces(plan.spans[worker])
-            if piece.name in states
-        },
-        "factors": {
-            key: factor
-            for key, factor in update.get("factors", {}).items()
-            if plan.factor_owners.get(key) == worker
-        },
-        "decompositions": {
-            key: decomposition
-            for key, decomposition in update.get("decompositions", {}).items()
-            if key in plan.factor_owners and worker in plan.decomposition_route(key)
-        },
+    held = {
+        part.name: {key: of(part, value) for key, value in update.optimizer[part.name].items()}
+        for part in plan.layout.parts(plan.cut[rank])
+        if part.name in update.optimizer
     }
+    return replace(update, optimizer=held)
 
 
-def join(shards: Iterable[Mapping[str, Any]], plan: Plan) -> dict[str, Any]:
-    """The inverse of `cut`, from every worker's part in order."""
-    update: dict[str, Any] = {}
+def join_states(shards: Iterable[UpdateState], plan: Plan) -> UpdateState:
+    """The inverse of `cut_state`, from the shards in the order of their ranks."""
+    common: UpdateState | None = None
     parts = defaultdict(list)
     factors: Keyed = {}
     decompositions: Keyed = {}
-    for worker, shard in enumerate(shards):
-        if not update or (shard["optimizer"] and not update["optimizer"]):
-            update = dict(shard)  # a shard that holds nothing has never stepped
-        factors |= shard["factors"]
-        decompositions |= shard["decompositions"]
-        if plan.sharded or worker == 0:
-            for name, entries in shard["optimizer"].items():
+    for rank, shard in enumerate(shards):
+        if common is None or (shard.optimizer and not common.optimizer):
+            common = shard  # a shard that holds nothing has never stepped
+        factors |= shard.factors
+        decompositions |= shard.decompositions
+        if plan.sharded or rank == 0:
+            for name, entries in shard.optimizer.items():
                 parts[name].append(entries)
+    assert common is not None
 
     def whole(name: str, values: list[Any]) -> Any:
         if len(values) == 1 or not _per_element(values[0]):
@@ -91,10 +105,21 @@ def join(shards: Iterable[Mapping[str, Any]], plan: Plan) -> dict[str, Any]:
         return torch.cat(values).view(plan.layout.shapes[name])
 
     states = {
-        name: {key: whole(name, [entries[key] for entries in pieces]) for key in pieces[0]}
-        for name, pieces in parts.items()
+        name: {key: whole(name, [entries[key] for entries in held]) for key in held[0]}
+        for name, held in parts.items()
     }
-    return update | {"optimizer": states, "factors": factors, "decompositions": decompositions}
+    return replace(common, optimizer=states, factors=factors, decompositions=decompositions)
+
+
+def on_device(
+    device: torch.device, entries: Mapping[Any, Any], group: Mapping[str, Any] | None = None
+) -> dict[Any, Any]:
+    """State moved beside its parameters. torch keeps step counts on the host, unless fused."""
+    fused = group is not None and (group.get("fused") or group.get("capturable"))
+    return {
+        key: value.to(device) if isinstance(value, Tensor) and (fused or key != "step") else value
+        for key, value in entries.items()
+    }
 
 
 def _per_element(value: Any) -> bool:

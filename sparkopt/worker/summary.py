@@ -1,34 +1,9 @@
-"""The numbers that travel beside the gradient, and those that go back to the driver."""
+"""The few numbers that travel behind a worker's gradient or weights, and are summed with them."""
 
-import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-
-
-@dataclass
-class Tally:
-    """Totals over all workers for a span of steps, and where a worker's time went."""
-
-    loss: float = 0.0
-    count: float = 0.0
-    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-
-    def add(self, other: "Tally") -> None:
-        self.loss += other.loss
-        self.count += other.count
-        for activity, seconds in other.seconds.items():
-            self.seconds[activity] += seconds
-
-    @contextmanager
-    def timing(self, activity: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.seconds[activity] += time.perf_counter() - start
 
 
 class Summary:

@@ -1,6 +1,8 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from sparkopt.data.feed import Feed, assemble
 from sparkopt.data.order import Order
@@ -22,21 +24,29 @@ def epoch_of_ranks(order, epoch, workers, random):
 
     feeds = [feed(worker) for worker in range(workers)]
     return [
-        [[] if (b := f.batch(slot)) is None else b.column("rank").to_pylist() for f in feeds]
-        for slot in order.slots(epoch)
+        [[] if (b := f.batch(address)) is None else b.column("rank").to_pylist() for f in feeds]
+        for address in order.batches(epoch)
     ]
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_batches_are_whole_even_and_the_same_for_any_number_of_workers(seed):
+@given(
+    rows=st.integers(1, 400),
+    batch_size=st.integers(1, 24),
+    row_bytes=st.sampled_from([4, 1 << 16, 1 << 24]),  # from one chunk to as many as can be
+    seed=st.integers(0, 2**64 - 1),
+)
+def test_batches_are_whole_even_and_the_same_for_any_number_of_workers(
+    rows, batch_size, row_bytes, seed
+):
     random = np.random.default_rng(seed)
-    rows, batch_size = int(random.integers(1, 400)), int(random.integers(1, 24))
-    order = Order.of(rows, rows << 24, batch_size, seed)
+    order = Order.of(rows, rows * row_bytes, batch_size, seed)
     alone = [shares[0] for shares in epoch_of_ranks(order, 3, 1, random)]
 
     assert sorted(rank for batch in alone for rank in batch) == list(range(rows))
     sizes = [batch_size] * (rows // batch_size) + [rows % batch_size] * bool(rows % batch_size)
-    assert [len(batch) for batch in alone] == sizes == [slot.rows for slot in order.slots(3)]
+    assert (
+        [len(batch) for batch in alone] == sizes == [address.rows for address in order.batches(3)]
+    )
     for workers in (2, 3, 7):
         for batch, shares in zip(alone, epoch_of_ranks(order, 3, workers, random), strict=True):
             assert shares == [batch[worker::workers] for worker in range(workers)]

@@ -65,14 +65,16 @@ def listening(pid="self"):
 
 
 @pytest.fixture
-def leaves_nothing(spark, df):
-    context = spark.sparkContext
+def leaves_nothing(spark, df, tmp_path_factory, monkeypatch):
+    # A temporary folder of its own, since other runs on this machine use the shared one.
+    context, scratch = spark.sparkContext, tmp_path_factory.mktemp("scratch")
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
 
     def remains():
         return {
             "cached": set(context._jsc.getPersistentRDDs().keys()) - cached_before,
             "broadcasts": set(Path(context._temp_dir).iterdir()),
-            "folders": set(Path(tempfile.gettempdir()).glob("sparkopt-*")),
+            "folders": set(scratch.glob("sparkopt-*")),
             "ports": listening(),
             "jobs": list(context.statusTracker().getActiveJobsIds()),
             "tags": context.getJobTags(),
@@ -154,6 +156,17 @@ def test_ctrl_c_during_a_step(spark, df, tmp_path, engine, leaves_nothing):
     with pytest.raises(KeyboardInterrupt):
         fit(df, engine=engine, **sabotaged(tmp_path, interrupt))
     assert context.getLocalProperty("set.by.the.user") == engine
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_killed_worker_costs_nothing_but_time(df, tmp_path, engine, leaves_nothing):
+    model, expected = mlp(), mlp()
+    kill = sabotaged(tmp_path, kill_worker, step=3)
+    result = fit(df, model, engine=engine, checkpoint_interval=0, **kill)
+    plain_loop(expected, LARS.for_module(expected, lr=0.05), global_batches(df, 7, 2))
+    assert (tmp_path / "fired").exists()
+    assert result.recoveries == 1
+    assert_same_model(model, expected)
 
 
 @pytest.mark.slow

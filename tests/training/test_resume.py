@@ -112,7 +112,7 @@ def test_a_run_resumes_mid_epoch_anywhere(df, tmp_path, stop, build, step, befor
 def test_bmuf_on_more_workers_starts_from_the_mean_inner_state(df, tmp_path, stop):
     stop(stochastic_bmuf, df, tmp_path, 6)
     saved = Checkpoints(tmp_path, 1).newest().state
-    moments = [saved.local(worker)["optimizer"]["0.weight"]["exp_avg"] for worker in (0, 1)]
+    moments = [saved.local(worker).optimizer["0.weight"]["exp_avg"] for worker in (0, 1)]
 
     def still():
         """No gradient, so that the state after the last block of the epoch is known."""
@@ -121,7 +121,7 @@ def test_bmuf_on_more_workers_starts_from_the_mean_inner_state(df, tmp_path, sto
 
     run(still, df, 2, checkpoint_dir=tmp_path, num_workers=3)
     resumed = Checkpoints(tmp_path, 1).newest().state
-    moment = resumed.local(2)["optimizer"]["0.weight"]["exp_avg"]  # it had rows in one step
+    moment = resumed.local(2).optimizer["0.weight"]["exp_avg"]  # it had rows in one step
     torch.testing.assert_close(moment, 0.9 * (moments[0] + moments[1]) / 2)
     assert resumed.workers == 3
 

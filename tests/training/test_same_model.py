@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 from sparkopt import Trainer
-from sparkopt.optim import BMUF, KFAC, LARS, NTASGD, KFACScheduler, NovoGrad
+from sparkopt.optim import BMUF, KFAC, LAMB, LARS, NTASGD, KFACScheduler, NovoGrad
 from tests.support import (
     ENGINES,
     assert_same_model,
@@ -79,6 +79,23 @@ def test_three_workers_equal_a_plain_loop(df, name, options):
     last = result.history[-1]
     assert last["val_loss"] == pytest.approx(F.cross_entropy(expected(inputs), labels).item())
     assert last["val_accuracy"] == (expected(inputs).argmax(1) == labels).sum().item() / 22
+
+
+@pytest.mark.parametrize("options", SHARDED, ids=label)
+def test_lamb_on_three_shards_equals_its_formulas(df, options):
+    """The shards cut both weight matrices."""
+    model, expected = mlp(), mlp()
+    fit(model, LAMB(model.parameters(), lr=0.05, weight_decay=0.1), df, epochs=2, **options)
+
+    moments = dict.fromkeys(expected.parameters(), (0, 0))
+    batches = [batch for epoch in global_batches(df, 7, epochs=2) for batch in epoch]
+    for t, (inputs, labels) in enumerate(batches, 1):
+        gradients = torch.autograd.grad(F.cross_entropy(expected(inputs), labels), list(moments))
+        for (w, (m, v)), g in zip(moments.items(), gradients, strict=True):
+            m, v = moments[w] = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
+            u = m / (1 - 0.9**t) / ((v / (1 - 0.999**t)).sqrt() + 1e-6) + 0.1 * w.data
+            w.data -= 0.05 * w.data.norm() / u.norm() * u
+    assert_same_model(model, expected)
 
 
 PARTITIONINGS = {

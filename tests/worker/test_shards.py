@@ -1,25 +1,26 @@
-"""Shards in threads, with no Spark: any cut must give the unsharded optimizer's result."""
+"""Shards side by side, with no Spark: any cut must give the unsharded optimizer's result."""
 
 import copy
+import math
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn, optim
 
-from sparkopt.optim import LARS, NTASGD, NovoGrad
-from sparkopt.optim.layerwise import Statistics
-from sparkopt.training.objects import Participants
-from sparkopt.worker.blueprint import group_options
+from sparkopt.data.order import BatchAddress
+from sparkopt.optim import LAMB, LARS, NTASGD, NovoGrad, Statistics
+from sparkopt.training.objects import UserObjects
 from sparkopt.worker.layout import Layout
+from sparkopt.worker.optimizer_spec import group_options
 from sparkopt.worker.plan import Plan, Step
 from sparkopt.worker.shard import Shard
-from sparkopt.worker.state import cut, join
+from sparkopt.worker.state import cut_state, join_states
 
 STOCK = (
     *(optim.SGD, optim.ASGD, optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop),
@@ -29,33 +30,25 @@ OPTIMIZERS = {
     **{kind.__name__: lambda m, kind=kind: kind(m.parameters(), lr=0.1) for kind in STOCK},
     "LARS": lambda m: LARS(m.parameters(), lr=0.1),
     "LARS by module": lambda m: LARS.for_module(m, lr=0.1),
+    "LAMB": lambda m: LAMB(m.parameters(), lr=0.1),
     "NovoGrad": lambda m: NovoGrad(m.parameters(), lr=0.1, weight_decay=0.1),
     "NovoGrad max": lambda m: NovoGrad(m.parameters(), lr=0.1, norm_type=0),
     "NTASGD": lambda m: NTASGD(m.parameters(), lr=0.1, momentum=0.5),
 }
 
 
-def step_in_threads(shards, gradient, used, step):
-    posted, meeting = {}, threading.Barrier(len(shards), timeout=30)
-
-    def run(shard):
-        calls = []
-
-        def reduce(statistics):
-            calls.append(posted.update({shard.worker: statistics}))
-            meeting.wait()
-            sums, maxima = (torch.stack(tables) for tables in zip(*posted.values(), strict=True))
-            meeting.wait()
-            return Statistics(sums.sum(0), maxima.amax(0))
-
-        mine = gradient[shard.plan.spans[shard.worker]].clone()
-        shard.update(
-            {p.name: p.of_shard(mine) for p in shard.pieces if p.name in used}, step, reduce
-        )
-        assert len(calls) == shard.plan.reductions
-
-    with ThreadPoolExecutor(len(shards)) as pool:
-        list(pool.map(run, shards))
+def step_together(shards, gradient, used, step):
+    """Take each shard's update to its next reduction, and resume them all with the totals."""
+    updates, totals = [], None
+    for shard in shards:
+        mine = shard.views(gradient[shard.plan.cut[shard.rank]].clone())
+        updates.append(shard.update({name: mine[name] for name in mine if name in used}, step))
+    for _ in range(Shard.reductions(shards[0].plan)):
+        sums, maxima = map(torch.stack, zip(*(u.send(totals) for u in updates), strict=True))
+        totals = Statistics(sums.sum(0), maxima.amax(0))
+    for update in updates:
+        with pytest.raises(StopIteration):
+            update.send(totals)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -67,7 +60,7 @@ def test_any_cut_equals_one_process(name, seed):
         *(nn.Linear(*random.integers(1, 6, 2).tolist()) for _ in range(3))
     ).double()
     expected = copy.deepcopy(model)
-    reference, ours = OPTIMIZERS[name](expected), Participants(model, OPTIMIZERS[name](model), None)
+    reference, ours = OPTIMIZERS[name](expected), UserObjects(model, OPTIMIZERS[name](model))
     layout, state = ours.layout, ours.state()
     weights, update = layout.flatten(state.tensors), state.update
 
@@ -77,16 +70,17 @@ def test_any_cut_equals_one_process(name, seed):
             *sorted(random.integers(0, layout.size + 1, random.integers(1, 5))),
             layout.size,
         ]
-        spans = tuple(slice(int(start), int(stop)) for start, stop in pairwise(edges))
-        plan = Plan(len(spans), 0, layout, ours.blueprint, spans, clip_norm=3.0, clip_value=1.5)
+        cut = tuple(slice(int(start), int(stop)) for start, stop in pairwise(edges))
+        plan = Plan(0, layout, ours.spec, cut, clip_norm=3.0, clip_value=1.5)
         shards = [
-            Shard(plan, w, weights[s], copy.deepcopy(cut(update, plan, w)))
-            for w, s in enumerate(spans)
+            Shard(plan, w, weights[s], copy.deepcopy(cut_state(update, plan, w)))
+            for w, s in enumerate(cut)
         ]
         gradient = torch.randn(layout.size, dtype=torch.float64)
         used = {name for name in layout.shapes if random.random() < 0.8}
-        step_in_threads(shards, gradient, used, Step(number, 1, group_options(ours.optimizer)))
-        update = join((shard.state() for shard in shards), plan)
+        step = Step(number, BatchAddress(0, 0, 0, rows=1), group_options(ours.optimizer))
+        step_together(shards, gradient, used, step)
+        update = join_states((shard.state() for shard in shards), plan)
 
         for key, parameter in expected.named_parameters():
             parameter.grad = layout.views(gradient)[key].clone() if key in used else None
@@ -98,7 +92,7 @@ def test_any_cut_equals_one_process(name, seed):
         layout.views(weights), dict(expected.state_dict()), rtol=1e-11, atol=1e-11
     )
     for key, parameter in expected.named_parameters():
-        torch.testing.assert_close(update["optimizer"].get(key, {}), reference.state[parameter])
+        torch.testing.assert_close(update.optimizer.get(key, {}), reference.state[parameter])
 
 
 def test_the_even_cut_is_bigdls_and_the_layer_cut_keeps_modules_whole():
@@ -108,9 +102,29 @@ def test_the_even_cut_is_bigdls_and_the_layer_cut_keeps_modules_whole():
     assert layout.layer_cut(2) == (slice(0, 8), slice(8, 11))
 
 
+@given(
+    modules=st.lists(st.lists(st.lists(st.integers(1, 4), max_size=3), min_size=1), min_size=1),
+    shards=st.integers(1, 9),
+)
+def test_every_cut_holds_each_value_once(modules, shards):
+    shapes = {f"m{m}.p{p}": tuple(s) for m, own in enumerate(modules) for p, s in enumerate(own)}
+    layout = Layout(shapes, torch.float32)
+    flat = torch.arange(sum(map(math.prod, shapes.values())))
+    even, by_layer = layout.even_cut(shards), layout.layer_cut(shards)
+    assert [len(flat[s]) for s in even] == [len(part) for part in np.array_split(flat, shards)]
+    for cut in (even, by_layer):
+        parts = [(part, flat[shard]) for shard in cut for part in layout.parts(shard)]
+        assert len(cut) == shards
+        assert torch.equal(torch.cat([part.of_shard(own).flatten() for part, own in parts]), flat)
+        for part, own in parts:
+            assert torch.equal(part.of_shard(own), part.of_parameter(layout.views(flat)[part.name]))
+    held = [{part.name.partition(".")[0] for part in layout.parts(shard)} for shard in by_layer]
+    assert sum(map(len, held)) == len(modules)
+
+
 def test_the_worker_imports_no_pyspark():
     modules = (
-        "sparkopt.optim, sparkopt.worker.state, sparkopt.worker.replica, sparkopt.worker.device"
+        "sparkopt.worker.device, sparkopt.strategies.local_steps, sparkopt.strategies.curvature"
     )
     code = f"import sys, {modules}; sys.exit('pyspark' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from sparkopt.optim import LARS, NTASGD, NovoGrad
+from sparkopt.optim import NTASGD
+from sparkopt.optim.layerwise import LayerwiseOptimizer
 
 GroupOptions = list[dict[str, Any]]
 
 # Exact classes only: a subclass may look at a whole tensor.
-_SLICEABLE = {
+_ELEMENTWISE = {
     *(optim.SGD, optim.ASGD, optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop),
     *(optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(LARS, NovoGrad, NTASGD),
+    NTASGD,
 }
 _REBUILT = ("state", "param_groups", "step", "zero_grad")  # a scheduler patches `step`
 
@@ -41,13 +42,15 @@ def set_group_options(optimizer: Optimizer, options: GroupOptions) -> None:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class OptimizerSpec:
+    """An optimizer's class, its own attributes, and the names of each group's parameters."""
+
     kind: type[Optimizer]
     attributes: dict[str, Any]
     groups: list[list[str]]
 
     @classmethod
-    def of(cls, optimizer: Optimizer, names: Mapping[Tensor, str]) -> "Blueprint":
+    def of(cls, optimizer: Optimizer, names: Mapping[Tensor, str]) -> "OptimizerSpec":
         kind = type(optimizer)
         attributes = {
             key: value
@@ -63,8 +66,14 @@ class Blueprint:
         return cls(kind, attributes, groups)
 
     @property
+    def layerwise(self) -> bool:
+        """Whether a step needs statistics of whole layers, summed over the shards."""
+        return issubclass(self.kind, LayerwiseOptimizer)
+
+    @property
     def sliceable(self) -> bool:
-        return self.kind in _SLICEABLE
+        """Whether a shard may end in the middle of a parameter."""
+        return self.kind in _ELEMENTWISE or self.layerwise
 
     def build(self, held: Mapping[str, Tensor], options: GroupOptions, like: Tensor) -> Optimizer:
         """An optimizer with no state. An empty tensor stands in for each parameter not held."""

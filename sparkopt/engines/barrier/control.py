@@ -1,4 +1,4 @@
-"""The authenticated channel between the driver and its barrier workers.
+"""The authenticated control channel between the driver and its barrier workers.
 
 Nothing is unpickled from a connection until it has proved that it knows the run's random key.
 """
@@ -19,12 +19,12 @@ from sparkopt.errors import ClusterError
 from sparkopt.optim import wire
 
 _HANDSHAKE_SECONDS = 30
-_BEAT_SECONDS = 0.2
+_HEARTBEAT_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
-class Ticket:
-    """What a worker needs to reach the hub."""
+class Endpoint:
+    """What a worker needs to reach the driver."""
 
     host: str
     port: int
@@ -33,7 +33,7 @@ class Ticket:
 
 class Event(NamedTuple):
     rank: int
-    kind: str  # "joined", "beat", "reply", "fault", "cut off", "left", or the driver's own
+    kind: str  # "joined", "heartbeat", "reply", "fault", "peer lost", "left", "ended"
     content: Any = None
 
 
@@ -51,17 +51,17 @@ def _connection(stream: socket.socket) -> Connection:
 
 def _hang_up(stream: socket.socket) -> None:
     with suppress(OSError):
-        stream.shutdown(socket.SHUT_RDWR)  # unlike `close`, this wakes a blocked thread
+        stream.shutdown(socket.SHUT_RDWR)  # unlike `close`, this wakes a waiting thread
     stream.close()
 
 
-class Hub:
+class ControlServer:
     """The driver's end. All that the workers say arrives in `events`."""
 
     def __init__(self, bind_host: str, advertised_host: str) -> None:
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._server = listen(bind_host)
-        self.ticket = Ticket(
+        self.endpoint = Endpoint(
             advertised_host, self._server.getsockname()[1], secrets.token_bytes(32)
         )
         self._streams: set[socket.socket] = set()
@@ -97,8 +97,8 @@ class Hub:
                 suppress(OSError, EOFError, AuthenticationError, AssertionError),
                 _connection(stream) as connection,
             ):
-                deliver_challenge(connection, self.ticket.key)
-                answer_challenge(connection, self.ticket.key)
+                deliver_challenge(connection, self.endpoint.key)
+                answer_challenge(connection, self.endpoint.key)
                 expiry.cancel()
                 rank = connection.recv()
                 self._workers[rank] = connection
@@ -113,22 +113,22 @@ class Hub:
                 self.events.put(Event(rank, "left"))
 
 
-class Link:
+class ControlClient:
     """A worker's end."""
 
-    def __init__(self, ticket: Ticket, rank: int) -> None:
+    def __init__(self, endpoint: Endpoint, rank: int) -> None:
         try:
-            stream = socket.create_connection((ticket.host, ticket.port), _HANDSHAKE_SECONDS)
+            stream = socket.create_connection((endpoint.host, endpoint.port), _HANDSHAKE_SECONDS)
         except OSError as error:
             raise ClusterError(
-                f"A worker cannot reach the driver at {ticket.host}:{ticket.port} ({error}); let "
-                'executors connect to any port of the driver, or use engine="rdd".'
+                f"A worker cannot reach the driver at {endpoint.host}:{endpoint.port} ({error}); "
+                'let executors connect to any port of the driver, or use engine="rdd".'
             ) from None
         with stream:
             self.local_address: str = stream.getsockname()[0]
             self._connection = _connection(stream)
-        answer_challenge(self._connection, ticket.key)
-        deliver_challenge(self._connection, ticket.key)
+        answer_challenge(self._connection, endpoint.key)
+        deliver_challenge(self._connection, endpoint.key)
         self._connection.send(rank)
         self._spoke_at = time.monotonic()
 
@@ -142,10 +142,10 @@ class Link:
         self._connection.send_bytes(wire.dumps((kind, content)))
         self._spoke_at = time.monotonic()
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """Tell the driver, now and then, that a long command is making progress."""
-        if time.monotonic() - self._spoke_at > _BEAT_SECONDS:
-            self.send("beat")
+        if time.monotonic() - self._spoke_at > _HEARTBEAT_SECONDS:
+            self.send("heartbeat")
 
     def close(self) -> None:
         self._connection.close()

@@ -18,13 +18,13 @@ from torch import Tensor
 from sparkopt.errors import ClusterError
 from sparkopt.optim.collectives import keyed_sums, shared_sums
 from sparkopt.optim.layerwise import Statistics
-from sparkopt.worker.shard import Keyed
+from sparkopt.worker.state import Keyed
 
 _RENDEZVOUS = timedelta(seconds=120)
 _NEVER = timedelta(days=7)  # the driver decides when a run has hung
 
 
-class CutOff(Exception):
+class PeerLost(Exception):
     """An exchange failed, almost always because of a fault in another worker."""
 
 
@@ -33,7 +33,7 @@ def _exchange() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise CutOff(str(error)) from None
+        raise PeerLost(str(error)) from None
 
 
 @contextmanager
@@ -57,7 +57,9 @@ def polite_threads() -> Iterator[None]:
             system.sched_setscheduler(0, system.SCHED_OTHER, system.sched_param(0))
 
 
-class Mesh:
+class Group:
+    """One worker's end of a gloo or an NCCL group."""
+
     def __init__(
         self,
         rank: int,
@@ -70,7 +72,7 @@ class Mesh:
     ) -> None:
         """Rank 0 serves the store on `store_socket`, since it would listen on every interface."""
         self.rank, self.size, self.device = rank, size, device
-        self._inboxes: dict[tuple[int, torch.dtype], Tensor] = {}
+        self._buffers: dict[tuple[int, torch.dtype], Tensor] = {}
         backends: Any = dist
         try:
             store = dist.TCPStore(
@@ -105,29 +107,29 @@ class Mesh:
         del self._group
 
     @_exchange()
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         """Replace `tensor` by its sum over the workers."""
         if self.size == 2 and not tensor.is_cuda:
             # One swap has half the round trips of a ring, and a + b is b + a to the last bit.
-            inbox = self._inbox(tensor)[0].view(tensor.shape)
-            self._swap(lambda _: [tensor], lambda _: [inbox])
-            tensor += inbox
+            theirs = self._receive_buffer(tensor)[0].view(tensor.shape)
+            self._swap(lambda _: [tensor], lambda _: [theirs])
+            tensor += theirs
         elif self.size > 1:
             self._group.allreduce([tensor]).wait()
 
     @_exchange()
-    def add_up_spans(self, message: Tensor, spans: Sequence[slice]) -> None:
-        """Sum each span of `message` at its owner, and what follows the spans everywhere."""
-        own, tail = message[spans[self.rank]], message[spans[-1].stop :]
+    def reduce_scatter(self, message: Tensor, cut: Sequence[slice]) -> None:
+        """Sum each slice of `message` at its owner, and what follows the slices everywhere."""
+        own, tail = message[cut[self.rank]], message[cut[-1].stop :]
         if message.is_cuda:
-            owned = ((owner, message[span]) for owner, span in enumerate(spans))
+            owned = ((owner, message[shard]) for owner, shard in enumerate(cut))
             _wait(self._group.reduce(part, owner) for owner, part in owned if len(part))
             self._group.allreduce([tail]).wait()
             return
         # Direct sends, since gloo's own reduce-scatter is an all-reduce underneath.
-        parts, tails = self._inbox(own), tail.repeat(self.size, 1)
+        parts, tails = self._receive_buffer(own), tail.repeat(self.size, 1)
         self._swap(
-            lambda peer: [message[spans[peer]], tail],
+            lambda peer: [message[cut[peer]], tail],
             lambda peer: [parts[peer - (peer > self.rank)], tails[peer]],
         )
         for part in parts:
@@ -135,9 +137,9 @@ class Mesh:
         torch.sum(tails, dim=0, out=tail)
 
     @_exchange()
-    def share_spans(self, flat: Tensor, spans: Sequence[slice]) -> None:
-        """Give every worker each owner's span of `flat`."""
-        parts = [flat[span].view(torch.uint8) for span in spans]
+    def all_gather(self, flat: Tensor, cut: Sequence[slice]) -> None:
+        """Give every worker each owner's slice of `flat`."""
+        parts = [flat[shard].view(torch.uint8) for shard in cut]
         if flat.is_cuda:
             _wait(
                 self._group.broadcast(part, owner) for owner, part in enumerate(parts) if len(part)
@@ -149,7 +151,7 @@ class Mesh:
     def totals(self, statistics: Statistics) -> Statistics:
         sums, maxima = (table.contiguous() for table in statistics)
         if sums.numel():
-            self.add_up(sums)
+            self.all_reduce(sums)
         if maxima.numel():
             self._group.allreduce([maxima], dist.ReduceOp.MAX).wait()
         return Statistics(sums, maxima)
@@ -175,12 +177,12 @@ class Mesh:
             if tensor.numel()
         )
 
-    def _inbox(self, like: Tensor) -> Tensor:
+    def _receive_buffer(self, like: Tensor) -> Tensor:
         """Room for one such tensor from each other worker, kept from step to step."""
         key = (like.numel(), like.dtype)
-        if key not in self._inboxes:
-            self._inboxes[key] = like.new_empty(self.size - 1, like.numel())
-        return self._inboxes[key]
+        if key not in self._buffers:
+            self._buffers[key] = like.new_empty(self.size - 1, like.numel())
+        return self._buffers[key]
 
 
 def _wait(works: Iterable[Any]) -> None:

@@ -28,7 +28,9 @@ class Fingerprint(NamedTuple):
 
 
 @dataclass
-class Census:
+class Scan:
+    """The findings of one task's pass over its rows, or the merged findings of all."""
+
     rows: int = 0
     faults: Counter[Fault] = field(default_factory=Counter)
     total_bytes: Counter[Shapes] = field(default_factory=Counter)
@@ -39,7 +41,7 @@ class Census:
         key = (shapes, bucket)
         self.buckets[key] = self.buckets.get(key, Fingerprint()).plus(fingerprint)
 
-    def merge(self, other: "Census") -> "Census":
+    def merge(self, other: "Scan") -> "Scan":
         self.rows += other.rows
         self.faults.update(other.faults)
         self.total_bytes.update(other.total_bytes)

@@ -22,6 +22,7 @@ from sparkopt.cluster.tasks import run_task
 Task = Callable[[int, Iterable[Any]], Iterable[Any]]
 
 _SHUFFLE = "ShuffleDependency"
+_PARTITIONER_ID = 0x5350524B  # the same for every delivery, so that `merge` finds them aligned
 
 
 def pipe(rdd: RDD, task: Task, same_partitioning: bool = True) -> RDD:
@@ -41,19 +42,14 @@ def deliver(rdd: RDD, task: Task, partitions: int) -> RDD:
     jvm = _jvm(rdd)
     addressed = apply(rdd, partial(_address, task), same_partitioning=False)
     pairs = jvm.PairwiseRDD(_handle(addressed).rdd()).asJavaPairRDD()
-    partitioner = jvm.PythonPartitioner(partitions, id(addressee))
+    partitioner = jvm.PythonPartitioner(partitions, _PARTITIONER_ID)
     return _wrap(rdd, jvm.PythonRDD.valueOfPair(pairs.partitionBy(partitioner)))
 
 
 def _address(task: Task, index: int, records: Iterable[Any]) -> Iterator[bytes]:
-    for partition, frame in task(index, records):
+    for partition, record in task(index, records):
         yield struct.pack("!q", partition)
-        yield frame
-
-
-def addressee(key: tuple[Any, ...]) -> int:
-    """The `partitionFunc` that makes a keyed reduction line up with `deliver`."""
-    return key[0]
+        yield record
 
 
 def merge(*rdds: RDD) -> RDD:
@@ -132,9 +128,9 @@ def labelled(label: Any, payload: bytes) -> bytes:
     return b"".join([struct.pack("!q", len(header)), header, payload])
 
 
-def unlabelled(frame: bytes) -> tuple[Any, memoryview]:
-    end = 8 + struct.unpack_from("!q", frame)[0]
-    return pickle.loads(frame[8:end]), memoryview(frame)[end:]
+def unlabelled(record: bytes) -> tuple[Any, memoryview]:
+    end = 8 + struct.unpack_from("!q", record)[0]
+    return pickle.loads(record[8:end]), memoryview(record)[end:]
 
 
 def _wrap(like: RDD, handle: Any) -> RDD:

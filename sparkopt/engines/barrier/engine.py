@@ -1,0 +1,174 @@
+"""The driver's side of the barrier engine, which launches the workers and sends them commands."""
+
+import logging
+import queue
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+from pyspark import RDD, SparkContext
+from torch import Tensor
+
+from sparkopt.cluster import rdds, resources
+from sparkopt.cluster.jobs import timed_out
+from sparkopt.cluster.tasks import run_task
+from sparkopt.data.dataset import by_worker
+from sparkopt.engines.barrier.control import ControlServer, Event
+from sparkopt.engines.barrier.requirements import check_cluster, driver_hosts
+from sparkopt.engines.barrier.worker import BarrierWorker, Introduction, Launch, serve
+from sparkopt.engines.engine import Engine, EngineOptions, FitContext, Result
+from sparkopt.errors import ClusterError, WorkerLostError
+from sparkopt.optim import wire
+from sparkopt.strategies.exchanges import add_by_key
+from sparkopt.strategies.strategy import Footprint, Placement, Round, Strategy
+from sparkopt.worker.model import GlobalModel
+from sparkopt.worker.program import pack_for_workers
+from sparkopt.worker.state import LocalState, UpdateState
+from sparkopt.worker.timings import Timings
+
+logger = logging.getLogger("sparkopt")
+
+_CAUSE_SECONDS = 1.0  # how long a symptom waits for its cause to be reported
+
+
+class BarrierEngine(Engine):
+    """Holds no tensors on the driver: each worker has the global model and its own state."""
+
+    def __init__(self, fit: FitContext, strategy: Strategy) -> None:
+        super().__init__(fit, strategy)
+        self._context = fit.jobs.context
+        self._ranks = range(self.plan.workers)
+        self._resources = ExitStack()
+
+    @staticmethod
+    def check_cluster(
+        context: SparkContext, options: EngineOptions, workers: int, footprint: Footprint
+    ) -> None:
+        check_cluster(context, workers, options.allow_unencrypted)
+
+    @staticmethod
+    def workers_after_loss(context: SparkContext, options: EngineOptions, workers: int) -> int:
+        slots = resources.await_slots(context, workers, options.slot_timeout)
+        if slots < min(options.min_workers or workers, workers):
+            raise ClusterError(
+                f"Only {slots} of {workers} task slots came back in {options.slot_timeout:g} s; "
+                'lower `min_workers`, raise `slot_timeout`, or use engine="rdd".'
+            )
+        if slots < workers:
+            logger.warning("Going on with %d of %d workers.", slots, workers)
+        return min(slots, workers)
+
+    def start(self, placement: Placement) -> None:
+        self._launch()
+        self._gather(self._ranks, "joined")
+        workers: list[Introduction] = self._ask(self._ranks, BarrierWorker.introduce)
+        gpus = [worker.gpu for worker in workers]
+        nccl = None not in gpus and len(set(gpus)) == len(gpus)  # NCCL needs a GPU per rank
+        self._ask(self._ranks, BarrierWorker.connect, (workers[0].address, workers[0].port), nccl)
+
+        model, local, shard = placement
+        for rank in self._ranks:
+            own = (local(rank) if local else None, shard(rank) if shard else None)
+            self._send([rank], BarrierWorker.load, model, *own)
+        self._gather(self._ranks, "reply")
+
+    def run(self, rounds: Sequence[Round[Result]]) -> tuple[list[Result], Timings]:
+        return self._ask(self._ranks, BarrierWorker.run, rounds)[0]
+
+    def evaluate(self, weights: Round[Tensor] | None) -> dict[str, np.ndarray]:
+        chunks, rows = self.fit.validation_cut(self.plan.workers)
+        totals = self._ask(self._ranks, BarrierWorker.evaluate, weights, chunks, rows)
+        return reduce(add_by_key, totals)
+
+    def model(self) -> GlobalModel:
+        return self._ask([0], BarrierWorker.model)[0]
+
+    def local_state(self, rank: int) -> LocalState:
+        return self._ask([rank], BarrierWorker.local_state)[0]
+
+    def shard_state(self, rank: int) -> UpdateState:
+        return self._ask([rank], BarrierWorker.shard_state)[0]
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _launch(self) -> None:
+        fit, workers = self.fit, self.plan.workers
+        deliveries = []
+        for dataset in filter(None, (fit.training, fit.validation)):
+            label = partial(by_worker, dataset.name)
+            delivery = rdds.deliver(dataset.pieces(workers), label, workers)
+            deliveries.append(rdds.own_shuffle(delivery, self._resources))
+        self._server = ControlServer(*driver_hosts(self._context))
+        with ExitStack() as unless_launched:
+            unless_launched.enter_context(closing(self._server))
+            strategy = pack_for_workers(self.strategy)
+            launch = Launch(self._server.endpoint, fit.training.order, fit.program, strategy)
+            task = partial(run_task, partial(serve, launch))
+            stage = rdds.merge(*deliveries).barrier().mapPartitionsWithIndex(task)
+            self._job = fit.jobs.in_background(partial(self._run_stage, stage))
+            unless_launched.pop_all()
+        self._resources.callback(self._dismiss)
+
+    def _run_stage(self, stage: RDD) -> None:
+        failure = None
+        try:
+            with self.fit.jobs.named(f"train on {self.plan.workers} barrier workers"):
+                stage.collect()
+        except Exception as error:
+            failure = error
+        self._server.events.put(Event(-1, "ended", failure))
+
+    def _dismiss(self) -> None:
+        self._server.close()
+        self._job.join(_CAUSE_SECONDS)  # idle workers leave at once, and Spark can reuse them
+        deadline = time.monotonic() + 30
+        while self._job.is_alive() and time.monotonic() < deadline:
+            self.fit.jobs.cancel()
+            self._job.join(_CAUSE_SECONDS)
+
+    def _ask(self, ranks: Sequence[int], command: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """Call a method of `BarrierWorker` on these ranks, and give their answers."""
+        self._send(ranks, command, *arguments)
+        return self._gather(ranks, "reply")
+
+    def _send(self, ranks: Sequence[int], command: Callable[..., Any], *arguments: Any) -> None:
+        message = wire.dumps((command, arguments))
+        for rank in ranks:
+            self._server.send(rank, message)
+
+    def _gather(self, ranks: Iterable[int], kind: str) -> list[Any]:
+        answers: dict[int, Any] = {}
+        ranks, heard_at, timeout = list(ranks), time.monotonic(), self.fit.options.timeout
+        while len(answers) < len(ranks):
+            try:
+                event = self._server.events.get(timeout=min(1.0, timeout))
+            except queue.Empty:
+                if kind == "joined" and not answers:
+                    heard_at = time.monotonic()  # waiting for busy slots is not a hang
+                    if resources.task_slots(self._context) < self.plan.workers:
+                        raise WorkerLostError("An executor was lost before the start.") from None
+                elif time.monotonic() - heard_at > timeout:
+                    raise timed_out("A worker", timeout) from None
+                continue
+            heard_at = time.monotonic()
+            if event.kind == kind:
+                answers[event.rank] = event.content
+            elif event.kind != "heartbeat":
+                raise self._cause(event)
+        return [answers[rank] for rank in ranks]
+
+    def _cause(self, first: Event) -> Exception:
+        """One worker's fault shows up as broken connections in all the others."""
+        if first.kind == "ended" and first.content is not None:
+            return first.content
+        event, deadline = first, time.monotonic() + _CAUSE_SECONDS
+        while event.kind != "fault":
+            try:
+                event = self._server.events.get(timeout=max(deadline - time.monotonic(), 0))
+            except queue.Empty:
+                return WorkerLostError(f"A worker or an executor was lost.\n{first.content or ''}")
+        return event.content

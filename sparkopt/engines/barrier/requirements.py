@@ -1,0 +1,50 @@
+"""What the barrier engine needs of a cluster."""
+
+from pyspark import SparkContext
+
+from sparkopt.cluster import resources
+from sparkopt.engines.barrier.control import listen
+from sparkopt.errors import ClusterError
+
+_ENCRYPTION = (
+    "spark.ssl.enabled",
+    "spark.ssl.rpc.enabled",
+    "spark.network.crypto.enabled",
+    "spark.authenticate.enableSaslEncryption",
+    "spark.io.encryption.enabled",
+)
+
+
+def driver_hosts(context: SparkContext) -> tuple[str, str]:
+    """The host that the driver binds, never a wildcard, and the one that workers connect to."""
+    conf = context.getConf()
+    host = str(conf.get("spark.driver.host")).strip("[]")
+    bound = str(conf.get("spark.driver.bindAddress", host)).strip("[]")
+    return host if bound in ("0.0.0.0", "::") else bound, host
+
+
+def check_cluster(context: SparkContext, workers: int, allow_unencrypted: bool) -> None:
+    """Refuse at once what Spark would refuse after ten minutes, or must not be done unsaid."""
+    if resources.is_enabled(context, resources.DYNAMIC_ALLOCATION):
+        raise ClusterError(
+            'engine="barrier" cannot run under dynamic allocation; use engine="rdd", or set '
+            "spark.dynamicAllocation.enabled=false."
+        )
+    for key in _ENCRYPTION:
+        if resources.is_enabled(context, key) and not allow_unencrypted:
+            raise ClusterError(
+                f'{key} is on, but engine="barrier" sends weights and spools rows unencrypted; '
+                'use engine="rdd", or pass allow_unencrypted=True.'
+            )
+    try:
+        listen(driver_hosts(context)[0]).close()
+    except OSError as error:
+        raise ClusterError(
+            f"The driver cannot listen on {driver_hosts(context)[0]} ({error}); set "
+            'spark.driver.bindAddress to one of its own addresses, or use engine="rdd".'
+        ) from None
+    if (slots := resources.await_slots(context, workers)) < workers:
+        raise ClusterError(
+            f'engine="barrier" needs {workers} task slots at once, and the cluster has '
+            f'{slots}; lower num_workers, add executors, or use engine="rdd".'
+        )

@@ -1,0 +1,183 @@
+"""A barrier worker: it takes in its rows, then obeys the driver until the driver hangs up."""
+
+import ipaddress
+import os
+import pickle
+import socket
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from pyspark import BarrierTaskContext, Broadcast
+from torch import Tensor
+
+from sparkopt.cluster import rdds
+from sparkopt.cluster.tasks import explain
+from sparkopt.data.feed import Feed, spooled_chunk, validation_batches
+from sparkopt.data.order import BatchAddress, Order
+from sparkopt.data.spool import Spool
+from sparkopt.engines.barrier.control import ControlClient, Endpoint, listen
+from sparkopt.engines.barrier.exchanges import GroupExchanges
+from sparkopt.engines.barrier.group import Group, PeerLost
+from sparkopt.strategies.exchanges import advance
+from sparkopt.strategies.strategy import ReplicaPhase, Round, Strategy, Worker
+from sparkopt.worker.device import task_device
+from sparkopt.worker.model import GlobalModel
+from sparkopt.worker.replica import Replica
+from sparkopt.worker.state import LocalState, UpdateState
+from sparkopt.worker.timings import Timings
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What the barrier task is started with."""
+
+    driver: Endpoint
+    order: Order
+    program: Broadcast
+    pickled_strategy: bytes
+
+
+class Introduction(NamedTuple):
+    """Where a worker is, for the driver to tell the others."""
+
+    address: str
+    port: int | None  # of the rendezvous, on rank 0
+    gpu: tuple[str, str] | None  # its host and its name there, if NCCL can use it
+
+
+def serve(launch: Launch, rank: int, pieces: Iterable[bytes]) -> Iterator[None]:
+    """The barrier task. It reports faults itself, as Spark would often show only a bystander's."""
+    with ExitStack() as stack:
+        driver = stack.enter_context(closing(ControlClient(launch.driver, rank)))
+        try:
+            spool = stack.enter_context(closing(Spool()))
+            _take_in(pieces, spool, driver)
+            BarrierWorker(launch, rank, driver, spool, stack).obey()
+        except Exception as error:
+            lost = isinstance(error, PeerLost)
+            with suppress(OSError):
+                driver.send(*(("peer lost", str(error)) if lost else ("fault", explain(error))))
+    torch.cuda.empty_cache()
+    yield from ()
+
+
+def _take_in(pieces: Iterable[bytes], spool: Spool, driver: ControlClient) -> None:
+    try:
+        for piece in pieces:
+            spool.add(*rdds.unlabelled(piece))
+            driver.heartbeat()
+    except (EOFError, ConnectionError) as error:  # the JVM lost a shuffle file, and hung up
+        raise PeerLost(repr(error)) from None
+
+
+class BarrierWorker:
+    """The public methods after `obey` are the commands that the driver sends."""
+
+    def __init__(
+        self, launch: Launch, rank: int, driver: ControlClient, spool: Spool, stack: ExitStack
+    ) -> None:
+        self._rank, self._driver, self._spool, self._stack = rank, driver, spool, stack
+        self._strategy: Strategy = pickle.loads(launch.pickled_strategy)
+        self._plan = self._strategy.plan
+        task = BarrierTaskContext.get()
+        self._device = task_device(task, self._plan.device)
+        self._address = _own_address(task.getTaskInfos()[rank].address, driver)
+        self._replica = Replica(pickle.loads(launch.program.value), self._plan, self._device)
+        chunks = partial(spooled_chunk, spool, "training")
+        self._feed = Feed(launch.order, rank, self._plan.workers, chunks)
+        self._store_socket: socket.socket | None = None
+        self._timings = Timings()
+
+    def obey(self) -> None:
+        while message := self._driver.receive():
+            command, arguments = message
+            self._driver.send("reply", command(self, *arguments))
+
+    def introduce(self) -> Introduction:
+        if self._rank == 0:
+            self._store_socket = self._stack.enter_context(listen(self._address))
+        port = self._store_socket.getsockname()[1] if self._store_socket else None
+        gpu = None
+        if self._device.type == "cuda" and torch.distributed.is_nccl_available():
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+            index = self._device.index
+            gpu = (self._address, visible[index] if visible[0] else str(index))
+        return Introduction(self._address, port, gpu)
+
+    def connect(self, store_at: tuple[str, int], nccl: bool) -> None:
+        rank, workers, address = self._rank, self._plan.workers, self._address
+        group = Group(rank, workers, address, store_at, self._store_socket, self._device, nccl)
+        self._group = self._stack.enter_context(closing(group))
+
+    def load(self, model: GlobalModel, local: LocalState, shard: UpdateState | None) -> None:
+        self._model = model.beside(self._replica)
+        self._local = self._strategy.open_local(self._rank, self._replica, local)
+        if shard is not None:
+            weights = self._model.weights[self._plan.cut[self._rank]]
+            self._shard = self._strategy.open_shard(self._rank, weights, shard)
+
+    def run(self, rounds: Sequence[Round[Any]]) -> tuple[list[Any], Timings] | None:
+        """Only rank 0 answers, since all come to the same results."""
+        self._timings = Timings()
+        with self._timings.of("compute"):
+            results = [self._run(round_) for round_ in rounds]
+        return None if self._rank else (results, self._timings)
+
+    def evaluate(
+        self, weights: Round[Tensor] | None, chunks: int, rows: int
+    ) -> dict[str, np.ndarray]:
+        def batches() -> Iterator[pa.RecordBatch]:
+            for batch in validation_batches(self._spool, chunks, rows):
+                self._driver.heartbeat()
+                yield batch
+
+        model, replica = self._model, self._replica
+        if weights is None:
+            replica.load(model)
+            return replica.evaluate(batches(), self._rank)
+        trained = model.weights.clone()  # they may be the replica's own memory
+        replica.load(replace(model, weights=self._run(weights)))
+        totals = replica.evaluate(batches(), self._rank)
+        model.weights.copy_(trained)
+        return totals
+
+    def model(self) -> GlobalModel:
+        return self._model
+
+    def local_state(self) -> LocalState:
+        return self._local.state()
+
+    def shard_state(self) -> UpdateState:
+        return self._shard.state()
+
+    def _run(self, round_: Round[Any]) -> Any:
+        exchanges = GroupExchanges(self._group, self._plan, self._timings)
+        for phase in round_.phases(self._plan):
+            if isinstance(phase, ReplicaPhase):
+                self._replica.load(self._model)
+                worker = Worker(self._rank, self._replica, self._model, self._local, self._rows_of)
+                running = phase.run(worker)
+            else:
+                running = phase.run(self._shard, exchanges)
+            exchanges.sent += advance(running, exchanges.totals)
+        return round_.conclude(self._plan, self._model, exchanges)
+
+    def _rows_of(self, batch: BatchAddress) -> pa.RecordBatch | None:
+        with self._timings.of("data"):
+            self._driver.heartbeat()
+            return self._feed.batch(batch)
+
+
+def _own_address(executor: str, driver: ControlClient) -> str:
+    """The address that Spark uses for this host, never what a host name resolves to here."""
+    host = executor.rpartition(":")[0].strip("[]")
+    try:
+        return str(ipaddress.ip_address(host))
+    except ValueError:
+        return driver.local_address  # the one from which this executor reaches the driver

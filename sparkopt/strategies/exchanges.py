@@ -1,0 +1,93 @@
+"""The kinds of exchange between workers. A strategy asks for them, and an engine carries them out.
+
+A phase yields what it sends. `Statistics` are answered on the spot with their totals over all
+shards. The other kinds arrive in the `Inbox` of a later phase, or of the round's conclusion.
+"""
+
+from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from sparkopt.optim.layerwise import Statistics
+from sparkopt.worker.state import Keyed
+
+
+class SumAtOwners(NamedTuple):
+    """Sum each shard's slice of `vector` at its owner, and what follows the slices at everyone."""
+
+    vector: Tensor
+
+
+class SumByKey(NamedTuple):
+    """Sum the terms of equal keys at the ranks that `route` gives for the key."""
+
+    topic: str
+    terms: Keyed
+    route: Callable[[Any], Iterable[int]]
+
+
+class Share(NamedTuple):
+    """Join the shards' `values` into one flat vector. `note` is the same on every shard."""
+
+    values: Tensor
+    note: Any = None
+
+
+class SumAtDriver(NamedTuple):
+    """Sum `vector`, and `terms` by key, where the global model is held."""
+
+    vector: Tensor
+    terms: Keyed | None = None  # None on all workers, or on none
+
+
+Exchange = Statistics | SumAtOwners | SumByKey | Share | SumAtDriver
+Exchanges = Generator[Exchange, Any, None]
+
+
+class Inbox(Protocol):
+    """What earlier phases sent to a shard. Every shard reads it in the same order."""
+
+    def sum_at_owner(self) -> tuple[Tensor, Tensor]:
+        """The sum of this shard's slice, and the sum of what followed the slices."""
+
+    def sum_by_key(self, topic: str) -> Keyed: ...
+
+
+class Outcome(Protocol):
+    """What the last phase of a round sent to the global model."""
+
+    def gather(self, into: Tensor) -> Any:
+        """Fill the flat vector `into` from each shard's `Share`, and give the note."""
+
+    def sum_at_driver(self) -> SumAtDriver: ...
+
+
+def advance(
+    phase: Generator[Any, Any, None], reduce: Callable[[Statistics], Statistics | None]
+) -> list[Exchange]:
+    """Run a phase, and give what it sent.
+
+    If `reduce` has no totals for some statistics, the phase ends there and they come last.
+    """
+    sent: list[Exchange] = []
+    totals = None
+    while True:
+        try:
+            exchange = phase.send(totals)
+        except StopIteration:
+            return sent
+        if not isinstance(exchange, Statistics):
+            sent.append(exchange)
+            totals = None
+        elif (totals := reduce(exchange)) is None:
+            return [*sent, exchange]
+
+
+def alone(statistics: Statistics) -> Statistics:
+    """The reduction of a shard that holds everything."""
+    return statistics
+
+
+def add_by_key(total: dict[Any, Any], terms: Mapping[Any, Any]) -> dict[Any, Any]:
+    return total | {key: total[key] + term if key in total else term for key, term in terms.items()}

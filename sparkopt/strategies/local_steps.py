@@ -1,0 +1,223 @@
+"""BMUF: workers step apart for a block, and the filter then moves them together."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from sparkopt.optim.blocks import BlockFilter, is_averaged
+from sparkopt.strategies.exchanges import (
+    Exchanges,
+    Outcome,
+    SumAtDriver,
+    add_by_key,
+    advance,
+    alone,
+)
+from sparkopt.strategies.strategy import (
+    Footprint,
+    Holder,
+    Loss,
+    Placement,
+    ReplicaPhase,
+    Round,
+    Strategy,
+    Worker,
+)
+from sparkopt.worker.finite import check_finite, peaks
+from sparkopt.worker.model import GlobalModel
+from sparkopt.worker.plan import Plan, Step
+from sparkopt.worker.replica import Replica
+from sparkopt.worker.shard import Shard
+from sparkopt.worker.state import Keyed, ParameterStates, State, UpdateState
+from sparkopt.worker.summary import Summary
+
+
+@dataclass
+class _FilteredModel(GlobalModel):
+    """The weights from which a block starts, and the filter's momentum."""
+
+    velocity: Tensor = field(default_factory=lambda: torch.empty(0))
+    # The sums from which each worker takes its mean inner state, if that is averaged.
+    state_totals: Keyed = field(default_factory=dict)
+
+    def for_replicas(self) -> Self:
+        return replace(self, velocity=torch.empty(0))
+
+    def beside(self, replica: Replica) -> Self:
+        # Not the replica's own weights, which the local steps move.
+        weights, velocity = self.weights.to(replica.device), self.velocity.to(replica.device)
+        return replace(super().beside(replica), weights=weights, velocity=velocity)
+
+
+@dataclass(frozen=True)
+class LocalSteps(Strategy):
+    """Each worker keeps a whole inner optimizer beside its replica, and there are no shards."""
+
+    averages_state: bool
+
+    def place(self, state: State) -> Placement:
+        layout = self.plan.layout
+        model = _FilteredModel.of(state.tensors, layout)
+        velocity = layout.flatten(state.velocity) if state.velocity else torch.zeros(layout.size)
+        model.velocity = velocity.to(layout.exchange_dtype)
+        if state.workers in (0, self.plan.workers):
+            return Placement(model, state.local)
+        common = _mean_of_workers(state)
+        return Placement(model, lambda rank: common)
+
+    def collect(self, holder: Holder) -> State:
+        model, layout = holder.model(), self.plan.layout
+        totals = model.state_totals
+
+        def inner_state(rank: int) -> UpdateState:
+            own: UpdateState = holder.local_state(rank)
+            return replace(own, optimizer=_mean_state(totals, own.optimizer))
+
+        velocity = layout.views(model.velocity.clone())
+        return State(model.tensors(layout), None, velocity, self.plan.workers, inner_state)
+
+    def evaluation_weights(self) -> Round[Tensor]:
+        return _MeanEvaluationWeights()
+
+    def footprint(self, state_bytes: int) -> Footprint:
+        term = self.plan.layout.exchange_bytes + state_bytes * self.averages_state
+        cure = "use more workers without BMUF"
+        return Footprint(term + state_bytes, fetched=state_bytes, summed=term, cure=cure)
+
+    def open_local(self, rank: int, replica: Replica, state: UpdateState) -> Shard:
+        return Shard(self.plan, rank, replica.weights, state)
+
+
+class _Watched(NamedTuple):
+    """A local step's loss, followed by the sum of each named gradient."""
+
+    step: int
+    names: list[str]
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class Block(Round[Loss]):
+    """Local steps, then the filtered move to the workers' mean weights."""
+
+    steps: Sequence[Step]
+    block_filter: BlockFilter
+    averages_state: bool = False
+    warm_up: bool = False  # worker 0's weights replace the others', and the momentum starts again
+    next_state: ParameterStates | None = None  # replaces the inner optimizer's
+
+    @property
+    def description(self) -> str:
+        return f"steps {self.steps[0].number} to {self.steps[-1].number}"
+
+    def phases(self, plan: Plan) -> Sequence[ReplicaPhase]:
+        batches = [step.batch for step in self.steps]
+        return [ReplicaPhase(self.train, batches, reads_local=True, changes_local=True)]
+
+    def train(self, worker: Worker) -> Exchanges:
+        """Step alone, then send this worker's term of the mean, weighted by its rows."""
+        replica, shard = worker.replica, _inner_optimizer(worker)
+        seen = 0
+        count: Tensor | float = 0.0
+        watched: list[_Watched] = []
+        for step in self.steps:
+            if (rows := worker.rows_of(step.batch)) is None:
+                continue
+            loss, counted = replica.backward(rows, step, worker.rank, None, shard.loss_scale)
+            seen, count = seen + len(rows), count + counted
+            gradients = replica.gradients()
+            probed = {} if shard.plan.scales_loss else gradients  # where overflow is routine
+            sums = (gradient.sum(dtype=replica.message.dtype) for gradient in probed.values())
+            values = torch.stack([loss.to(replica.device), *sums])
+            watched.append(_Watched(step.number, list(probed), values))
+            advance(shard.update(gradients, step), alone)
+        # Checked here and not at each step, so that a GPU never waits for the host.
+        if watched and not torch.cat([entry.values for entry in watched]).isfinite().all():
+            for number, names, values in watched:
+                check_finite(number, values[0].item(), dict(zip(names, values[1:], strict=True)))
+
+        if self.next_state is not None:
+            shard.load_optimizer_state(self.next_state)
+        share = seen / sum(step.batch.rows for step in self.steps)
+        share = float(worker.rank == 0) if self.warm_up else share
+        losses = [replica.message.new_zeros(()), *(entry.values[0] for entry in watched)]
+        yield SumAtDriver(
+            replica.weights_message(torch.stack(losses).sum(), count, share),
+            _state_terms(shard.state().optimizer, share) if self.averages_state else None,
+        )
+
+    def conclude(self, plan: Plan, model: _FilteredModel, outcome: Outcome) -> Loss:
+        total, state_totals = outcome.sum_at_driver()
+        mean, tail = total[: plan.layout.size], total[plan.layout.size :]
+        if not math.isfinite(mean.sum()):
+            check_finite(self.steps[-1].number, 0.0, peaks(plan.layout.views(mean)))
+        if self.warm_up:
+            model.weights.copy_(mean)
+            model.velocity.zero_()
+        else:
+            start = model.weights.to(mean.dtype)  # a copy only of weights in half precision
+            self.block_filter.apply(start, mean, model.velocity)
+            model.weights.copy_(start)
+        summary = Summary(tail, len(plan.layout.shapes))
+        model.absorb(summary)
+        model.state_totals = state_totals or {}
+        return Loss(summary.loss, summary.count)
+
+
+class _MeanEvaluationWeights(Round[Tensor]):
+    description = "average the weights to evaluate"
+
+    def phases(self, plan: Plan) -> Sequence[ReplicaPhase]:
+        return [ReplicaPhase(partial(self.send, plan.workers), reads_local=True)]
+
+    def send(self, workers: int, worker: Worker) -> Exchanges:
+        weights = _inner_optimizer(worker).evaluation_weights()
+        yield SumAtDriver(weights.to(worker.replica.message.dtype) / workers)
+
+    def conclude(self, plan: Plan, model: GlobalModel, outcome: Outcome) -> Tensor:
+        return outcome.sum_at_driver().vector.to(plan.layout.dtype)
+
+
+def _inner_optimizer(worker: Worker) -> Shard:
+    """The worker's own optimizer, with the mean state of the last block if that is averaged."""
+    shard: Shard = worker.local
+    if totals := worker.model.state_totals:
+        shard.load_optimizer_state(_mean_state(totals, shard.state().optimizer))
+    return shard
+
+
+def _mean_of_workers(state: State) -> UpdateState:
+    """The inner state from which each of another number of workers starts."""
+    local: Any = state.local
+    terms = (_state_terms(local(rank).optimizer, 1.0) for rank in range(state.workers))
+    first = local(0)
+    return replace(first, optimizer=_mean_state(reduce(add_by_key, terms), first.optimizer))
+
+
+def _state_terms(states: Mapping[str, Mapping[str, Any]], share: float) -> Keyed:
+    """Terms whose sums over the workers `_mean_state` turns into a weighted mean."""
+    terms: Keyed = {}
+    for name, entries in states.items():
+        for key, value in entries.items():
+            if is_averaged(key, value):
+                terms[name, key, "sum"] = value * share
+                terms[name, key, "share"] = torch.tensor(share, dtype=torch.float64)
+    return terms
+
+
+def _mean_state(totals: Keyed, own: Mapping[str, Mapping[str, Any]]) -> ParameterStates:
+    """The mean of each entry in `own`. Those of parameters that it never used stay absent."""
+    return {
+        name: {
+            key: totals[name, key, "sum"] / share
+            if (share := float(totals.get((name, key, "share"), 0)))
+            else value
+            for key, value in entries.items()
+        }
+        for name, entries in own.items()
+    }

@@ -1,0 +1,130 @@
+"""The contract between a way of training and the engines that run it.
+
+Training is a sequence of rounds. A round is a few phases, which run on every worker with exchanges
+between them, and then a conclusion, which changes the global model. A phase reads nothing but its
+arguments, so an engine may keep those in a process, or store and restore them around every phase.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import pyarrow as pa
+from torch import Tensor
+
+from sparkopt.data.order import BatchAddress
+from sparkopt.strategies.exchanges import Exchanges, Inbox, Outcome
+from sparkopt.worker.model import GlobalModel
+from sparkopt.worker.plan import Plan
+from sparkopt.worker.replica import Replica
+from sparkopt.worker.shard import Shard
+from sparkopt.worker.state import LocalState, State, UpdateState
+
+Result = TypeVar("Result", covariant=True)
+
+
+class Worker(NamedTuple):
+    """What a phase on the replicas works with. The replica holds the global model's values."""
+
+    rank: int
+    replica: Replica
+    model: Any  # the strategy's own kind of `GlobalModel`
+    local: Any  # what the strategy's `open_local` made
+    rows_of: Callable[[BatchAddress], pa.RecordBatch | None]
+
+
+class ReplicaPhase(NamedTuple):
+    """Work beside a replica, on the task's device. It can only be the first phase of a round."""
+
+    run: Callable[[Worker], Exchanges]
+    batches: Sequence[BatchAddress] = ()  # those that it reads, in that order
+    reads_local: bool = False
+    changes_local: bool = False
+
+
+class ShardPhase(NamedTuple):
+    """Work on a shard. It needs neither the model nor the rows."""
+
+    run: Callable[[Any, Inbox], Exchanges]  # gets what the strategy's `open_shard` made
+    reductions: int = 0  # how many times it yields `Statistics`
+    changes_shard: bool = True
+
+
+class Round(ABC, Generic[Result]):
+    """A step, a block or a query. It is small, since it is sent to every worker."""
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """A few words for Spark's list of jobs."""
+
+    @abstractmethod
+    def phases(self, plan: Plan) -> Sequence[ReplicaPhase | ShardPhase]: ...
+
+    @abstractmethod
+    def conclude(self, plan: Plan, model: Any, outcome: Outcome) -> Result:
+        """Bring the global model up to date. This runs wherever a copy of it is held."""
+
+
+class Loss(NamedTuple):
+    """The result of a round of training: the loss summed over all workers, and its count."""
+
+    total: float
+    counted: float
+
+
+class Placement(NamedTuple):
+    """The state that an attempt starts from. Each function, if there is one, takes a rank."""
+
+    model: GlobalModel
+    local: Callable[[int], LocalState] | None = None
+    shard: Callable[[int], UpdateState] | None = None
+
+
+class Footprint(NamedTuple):
+    """The most bytes that a strategy puts in one place, for an engine to hold to its limits."""
+
+    kept: float  # by one worker between two rounds
+    fetched: float  # from one worker for a snapshot
+    shared: float = 0  # by all shards together in one `Share`
+    summed: float = 0  # by one worker in one `SumAtDriver`
+    cure: str = "use more workers"  # if `kept` is too much
+
+
+class Holder(Protocol):
+    """The side of an engine from which a strategy collects the state."""
+
+    def model(self) -> Any: ...
+
+    def local_state(self, rank: int) -> Any: ...
+
+    def shard_state(self, rank: int) -> UpdateState: ...
+
+
+@dataclass(frozen=True)
+class Strategy(ABC):
+    """How the state of one attempt is laid out over the workers. They each get a copy."""
+
+    plan: Plan
+
+    @abstractmethod
+    def place(self, state: State) -> Placement: ...
+
+    @abstractmethod
+    def collect(self, holder: Holder) -> State:
+        """The inverse of `place`. The result's `local` works until the next round."""
+
+    @abstractmethod
+    def evaluation_weights(self) -> Round[Tensor]:
+        """A round that gives the flat weights which the optimizer wants evaluated."""
+
+    @abstractmethod
+    def footprint(self, state_bytes: int) -> Footprint: ...
+
+    def open_local(self, rank: int, replica: Replica, state: Any) -> Any:
+        """The object that a worker keeps beside its replica. Its `state()` gives `state` back."""
+        return None
+
+    def open_shard(self, rank: int, weights: Tensor, state: UpdateState) -> Shard:
+        return Shard(self.plan, rank, weights, state)

@@ -1,0 +1,199 @@
+"""The user's objects when BMUF or K-FAC wraps the optimizer, and the choice among the three."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from sparkopt.optim import BMUF, KFAC
+from sparkopt.optim.blocks import BlockClock
+from sparkopt.optim.kfac import assign_factors
+from sparkopt.strategies.curvature import Preconditioned, PreconditionedStep
+from sparkopt.strategies.local_steps import Block, LocalSteps
+from sparkopt.strategies.strategy import Loss, Round, Strategy
+from sparkopt.training.objects import UserObjects
+from sparkopt.worker.layout import Cut
+from sparkopt.worker.optimizer_spec import group_options, set_group_options
+from sparkopt.worker.plan import Plan, Step
+from sparkopt.worker.state import RecorderState, State, UpdateState, on_device
+
+
+def user_objects(model: Any, optimizer: Any, preconditioner: Any) -> UserObjects:
+    """Check that the three arguments of `Trainer` go together, and wrap them."""
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    _check_optimizer(optimizer.optimizer if isinstance(optimizer, BMUF) else optimizer)
+    if preconditioner is not None:
+        _check_preconditioner(model, optimizer, preconditioner)
+    if isinstance(optimizer, BMUF):
+        return BMUFObjects(model, optimizer)
+    if any(getattr(module, "max_norm", None) for module in model.modules()):
+        raise ValueError(
+            "an embedding with max_norm changes its weights in the forward pass, differently on "
+            "each worker: normalise its output instead"
+        )
+    if preconditioner is not None:
+        return KFACObjects(model, optimizer, preconditioner)
+    return UserObjects(model, optimizer)
+
+
+class BMUFObjects(UserObjects):
+    """BMUF's clock runs on the driver, and each worker steps a copy of the inner optimizer."""
+
+    faster_on_rdd = "a larger sync_iter"
+
+    def __init__(self, model: nn.Module, bmuf: BMUF) -> None:
+        super().__init__(model, bmuf.optimizer)
+        self.bmuf = bmuf
+
+    def cut(self, workers: int, sharded: bool | None) -> Cut:
+        return self.layout.uncut(workers)
+
+    def strategy(self, plan: Plan) -> Strategy:
+        return LocalSteps(plan, self.bmuf.average_state)
+
+    def steps_to_sync(self) -> int:
+        return self.bmuf.clock.steps_to_sync()
+
+    def rounds(self, plan: Plan, steps: Sequence[Step]) -> Sequence[Round[Loss]]:
+        bmuf, clock = self.bmuf, self.bmuf.clock
+        clock.advance(len(steps))
+        restarts = clock.ends_warmup and not bmuf.average_state
+        next_state = self._by_name(bmuf.initial_state) if restarts else None
+        block_filter = bmuf.block_filter(plan.workers)
+        return [Block(steps, block_filter, bmuf.average_state, clock.warming_up, next_state)]
+
+    def begin_fit(self) -> None:
+        super().begin_fit()
+        self.bmuf.rebase()
+
+    def end_epoch(self) -> None:
+        self.bmuf.clock.restart()  # the epoch's end has closed the block early
+
+    @property
+    def algorithm(self) -> str:
+        return f"{type(self.bmuf).__name__} + {super().algorithm}"
+
+    def hyperparameters(self) -> dict[str, Any]:
+        names = ("block_momentum", "block_lr", "variant", "average_state")
+        own = {name: getattr(self.bmuf, name) for name in names}
+        return super().hyperparameters() | own | {"sync_iter": self.bmuf.clock.sync_iter}
+
+    def state(self) -> State:
+        plain, moved = super().state(), self._by_name(self.bmuf.velocity)
+        still = (name for name in self.layout.shapes if name not in moved)
+        velocity = moved | {name: torch.zeros_like(plain.tensors[name]) for name in still}
+        return State(plain.tensors, None, velocity, local=lambda rank: plain.update)
+
+    def adopt(self, state: State) -> None:
+        """The inner optimizer takes worker 0's state."""
+        first = state.local(0)
+        assert isinstance(first, UpdateState)
+        super().adopt(replace(state, update=first))
+        moved = ((self._parameters[name], value) for name, value in state.velocity.items())
+        wide = self.layout.exchange_dtype
+        self.bmuf.velocity = {p: value.to(p.device, wide, copy=True) for p, value in moved}
+        self.bmuf.rebase()
+
+    def counters(self) -> dict[str, Any]:
+        return super().counters() | {"clock": asdict(self.bmuf.clock)}
+
+    def load_counters(self, counters: Mapping[str, Any]) -> None:
+        super().load_counters(counters)
+        self.bmuf.clock = BlockClock(**counters["clock"])
+
+
+class KFACObjects(UserObjects):
+    """K-FAC's options and step count stay on the driver, and its curvature goes to the shards."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer, kfac: KFAC) -> None:
+        super().__init__(model, optimizer)
+        self.kfac = kfac
+        self._layers = tuple(layer for layer in kfac.layers if layer.weight in self.layout.shapes)
+
+    def cut(self, workers: int, sharded: bool | None) -> Cut:
+        return self.layout.uncut(workers) if sharded is False else self.layout.layer_cut(workers)
+
+    def strategy(self, plan: Plan) -> Strategy:
+        options = self.kfac.options()
+        owners = assign_factors(self._layers, plan.workers, options.distribute_layer_factors)
+        return Preconditioned(plan, self._layers, owners, options.sparse)
+
+    def rounds(self, plan: Plan, steps: Sequence[Step]) -> Sequence[Round[Loss]]:
+        rounds = []
+        for step in steps:
+            self.kfac.param_groups[0]["lr"] = step.options[0]["lr"]
+            rounds.append(PreconditionedStep(step, self.kfac.options(step.batch.epoch)))
+            self.kfac.steps += 1
+        return rounds
+
+    @property
+    def algorithm(self) -> str:
+        return f"{super().algorithm} + {type(self.kfac).__name__}"
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"K-FAC method": self.kfac.options().method}
+
+    def hyperparameters(self) -> dict[str, Any]:
+        own = {f"kfac_{key}": value for key, value in group_options(self.kfac)[0].items()}
+        return super().hyperparameters() | own
+
+    def state_bytes(self) -> int:
+        factors = sum(size**2 for layer in self._layers for size in layer.factor_sizes.values())
+        return super().state_bytes() + 2 * factors * self.layout.exchange_dtype.itemsize
+
+    def state(self) -> State:
+        state, curvature = super().state(), self.kfac.curvature
+        assert state.update is not None
+        state.update.factors = curvature.factors
+        state.update.decompositions = curvature.decompositions
+        own = RecorderState(self.kfac.recorder.residuals)
+        return replace(state, local=lambda rank: None if rank else own)
+
+    def adopt(self, state: State) -> None:
+        """The recorder takes worker 0's residuals."""
+        super().adopt(state)
+        assert state.update is not None
+        device, first = next(iter(self._parameters.values())).device, state.local(0)
+        self.kfac.curvature.factors = on_device(device, state.update.factors)
+        self.kfac.curvature.decompositions = on_device(device, state.update.decompositions)
+        residuals = first.residuals if isinstance(first, RecorderState) else {}
+        self.kfac.recorder.residuals = on_device(device, residuals)
+
+    def counters(self) -> dict[str, Any]:
+        own = {"steps": self.kfac.steps, "options": group_options(self.kfac)}
+        return super().counters() | {"kfac": own}
+
+    def load_counters(self, counters: Mapping[str, Any]) -> None:
+        super().load_counters(counters)
+        self.kfac.steps = counters["kfac"]["steps"]
+        set_group_options(self.kfac, counters["kfac"]["options"])
+
+
+def _check_optimizer(optimizer: Any) -> None:
+    if isinstance(optimizer, KFAC):
+        raise ValueError("KFAC moves no weights: pass it as `preconditioner`, beside an optimizer")
+    if not isinstance(optimizer, Optimizer):
+        raise ValueError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
+    kind = type(optimizer)
+    closure = inspect.signature(kind.step).parameters.get("closure")
+    if closure is not None and closure.default is inspect.Parameter.empty:
+        raise ValueError(f"{kind.__name__} needs a closure, which cannot span the workers")
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        raise ValueError("gradients are exchanged dense, which SparseAdam refuses: use Adam")
+
+
+def _check_preconditioner(model: nn.Module, optimizer: Optimizer, preconditioner: Any) -> None:
+    if not isinstance(preconditioner, KFAC) or preconditioner.model is not model:
+        raise ValueError("preconditioner must be a KFAC of this model")
+    if isinstance(optimizer, BMUF):
+        raise ValueError(
+            "K-FAC cannot run with BMUF: it needs the gradients averaged at every step, which is "
+            "what BMUF avoids"
+        )
+    if not preconditioner.options().batch_averaged:
+        raise ValueError("Trainer always differentiates a mean loss: leave batch_averaged on")
