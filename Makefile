@@ -5,25 +5,40 @@ OLDEST := .venv-oldest
 export SPARK_LOCAL_IP ?= 127.0.0.1
 # spark-submit finds its Python and its jars through PATH.
 IN_VENV := PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
+# The JVM's optimising compiler would take a whole core, and runs this short do not repay it.
+QUICK_JVM := -XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m -XX:+UseSerialGC
+SUBMIT := $(IN_VENV) spark-submit --master 'local[2]' --driver-java-options '$(QUICK_JVM)'
 
 .PHONY: install java train test test-all test-oldest lint bench
 
 install: $(VENV)/installed
 
-$(VENV)/installed: constraints.txt
-$(OLDEST)/installed: constraints-oldest.txt
-%/installed: pyproject.toml
-	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet $$(grep '^torch==' $(filter %.txt,$^))
-	$*/bin/pip install --quiet --constraint $(filter %.txt,$^) --editable '.[dev]'
+# Installs the package with the extra $(1). $< is the file of pinned versions.
+define install-extra
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $$(grep '^torch==' $<)
+	$(@D)/bin/pip install --quiet --constraint $< --editable '.[$(1)]'
+endef
+
+$(VENV)/installed-spark: constraints.txt pyproject.toml
+	$(call install-extra,spark)
+	touch $@
+
+$(VENV)/installed: constraints.txt pyproject.toml
+	$(call install-extra,dev)
+	touch $@ $@-spark
+
+$(OLDEST)/installed: constraints-oldest.txt pyproject.toml
+	$(call install-extra,dev)
 	touch $@
 
 java:
 	@"$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version >/dev/null 2>&1 || \
 		{ echo "Spark needs Java 17: install it, or set JAVA_HOME." >&2; exit 1; }
 
-train: java install
-	$(IN_VENV) spark-submit jobs/train.py --output runs/sample --overwrite
+train: java $(VENV)/installed-spark
+	$(SUBMIT) jobs/train.py conf/sample-lars.toml --output runs/sample-lars --overwrite
+	$(SUBMIT) jobs/train.py conf/sample-bmuf.toml --output runs/sample-bmuf --overwrite
 
 test: java install
 	$(VENV)/bin/pytest -m 'not slow'

@@ -4,7 +4,7 @@
 # MAGIC Train a PyTorch model on a Spark DataFrame, look at the run, and score rows with the model.
 # MAGIC
 # MAGIC Locally, run `python notebooks/quick_start.py`. On Databricks, use an ML runtime in
-# MAGIC dedicated access mode with autoscaling off, and install the wheel first:
+# MAGIC dedicated access mode, and install the wheel first:
 # MAGIC `%pip install /Volumes/<catalog>/<schema>/<volume>/sparkopt-0.1.0-py3-none-any.whl`.
 
 # COMMAND ----------
@@ -66,9 +66,10 @@ model = Classifier()
 
 # MAGIC %md
 # MAGIC ## Training
-# MAGIC `batch_size` counts the rows of all workers together. The `"barrier"` engine keeps its
-# MAGIC workers for the whole fit, which suits steps as short as these. On a cluster that
-# MAGIC autoscales, take `"rdd"`.
+# MAGIC The default engine, `"rdd"`, has BigDL's shape: training is a series of short Spark jobs,
+# MAGIC and the weights and the optimizer's state are sharded across the executors and updated
+# MAGIC there. It runs on any cluster. On one that does not autoscale, `"barrier"` is faster for
+# MAGIC steps as short as these. `batch_size` counts the rows of all workers together.
 
 # COMMAND ----------
 
@@ -82,9 +83,9 @@ def cosine(optimizer, steps_per_epoch, epochs):
     return CosineAnnealingLR(optimizer, steps_per_epoch * epochs)
 
 
-optimizer = LARS.for_module(model, lr=0.02, momentum=0.9)
+optimizer = LARS.for_module(model, lr=0.06, momentum=0.8)
 trainer = Trainer(
-    model, nn.CrossEntropyLoss(), optimizer, batch_size=256, scheduler=cosine, engine="barrier"
+    model, nn.CrossEntropyLoss(), optimizer, batch_size=512, scheduler=cosine, engine="rdd"
 )
 result = trainer.fit(train, validation=test, epochs=10)
 

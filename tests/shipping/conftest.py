@@ -19,9 +19,9 @@ class Environment:
     """A new virtual environment that borrows the installed packages, but not the checkout."""
 
     def __init__(self, folder, without=()):
-        self.folder, self.python = folder, folder / "venv" / "bin" / "python"
-        venv.create(folder / "venv", symlinks=True)
-        self.packages = next(folder.glob("venv/lib/python*/site-packages"))
+        self.folder, self.python = folder, folder / ".venv" / "bin" / "python"
+        venv.create(folder / ".venv", symlinks=True)
+        self.packages = next(folder.glob(".venv/lib/python*/site-packages"))
         self.borrowed = folder / "borrowed"
         self.borrowed.mkdir()
         for entry in Path(sysconfig.get_path("purelib")).iterdir():
