@@ -11,9 +11,9 @@ from typing import Any
 from torch import nn
 
 import sparkopt
-from sparkopt import reporting
+from sparkopt import Callback, reporting
 from sparkopt.job import objectives, plan
-from sparkopt.job.config import Config, EarlyStoppingConfig
+from sparkopt.job.config import Config, EarlyStoppingConfig, OutputConfig
 from sparkopt.job.models import resolve_model
 from sparkopt.job.schedules import make_scheduler
 from sparkopt.job.user_code import load_function
@@ -40,9 +40,16 @@ def check_config(config: Config) -> None:
 
 
 def trainer_arguments(
-    config: Config, model: nn.Module, examples: Examples, target: Target | None, log_dir: str
+    config: Config,
+    model: nn.Module,
+    examples: Examples,
+    target: Target | None,
+    callbacks: list[Callback],
 ) -> dict[str, Any]:
-    """Keyword arguments for `Trainer`, from a completed config. A language model has no target."""
+    """Turn a completed config into keyword arguments for `Trainer`.
+
+    A language model has no `target`. The `callbacks` run after those that the config names.
+    """
     trainer = config.trainer
     arguments = {key: value for key, value in vars(trainer).items() if value is not None}
     del arguments["epochs"]
@@ -53,11 +60,7 @@ def trainer_arguments(
     functions = _user_functions(config)
     arguments["metrics"] |= functions.pop("metrics")
     arguments |= functions
-    arguments["callbacks"] = [make() for make in arguments["callbacks"]]
-    if config.output.tensorboard:
-        arguments["callbacks"].append(reporting.TensorBoardCallback(log_dir))
-    if config.output.mlflow:
-        arguments["callbacks"].append(reporting.MLflowCallback())
+    arguments["callbacks"] = [*(make() for make in arguments["callbacks"]), *callbacks]
     if isinstance(trainer.early_stopping, EarlyStoppingConfig):
         arguments["early_stopping"] = sparkopt.EarlyStopping(**asdict(trainer.early_stopping))
 
@@ -73,6 +76,16 @@ def trainer_arguments(
         "label": examples.label,
         "weight": examples.weight,
     }
+
+
+def trackers(output: OutputConfig, log_dir: str) -> list[Callback]:
+    """Make the callbacks that the [output] table asks for."""
+    callbacks: list[Callback] = []
+    if output.tensorboard:
+        callbacks.append(reporting.TensorBoardCallback(log_dir))
+    if output.mlflow:
+        callbacks.append(reporting.MLflowCallback())
+    return callbacks
 
 
 def _user_functions(config: Config) -> dict[str, Any]:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import logging
 import re
+import signal
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,16 +17,24 @@ from pathlib import Path
 from sparkopt import __version__
 from sparkopt.errors import SparkOptError
 
-_FAULT, _BAD_ARGUMENT, _INTERRUPTED = 1, 2, 130
+_FAULT, _BAD_ARGUMENT, _INTERRUPTED, _TERMINATED = 1, 2, 130, 143
 _JAVA_LINE = re.compile(r"\s+at [\w$./<>]+\(|\s+\.\.\. \d+ more|Caused by: |Driver stacktrace")
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, as an exception that takes the same way out as Ctrl-C."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A known fault is one message, with no stack."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does with what it cannot show
     args = _parser().parse_args(arguments)
     try:
-        with _log_to_console():
+        with _log_to_console(), _orderly_termination():
             args.run(args)
+    except _Terminated:
+        return _report("terminated", _TERMINATED)
     except KeyboardInterrupt:
         return _report("interrupted", _INTERRUPTED)
     except Exception as error:
@@ -131,6 +142,24 @@ def _log_to_console() -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+@contextmanager
+def _orderly_termination() -> Iterator[None]:
+    """Make SIGTERM raise, unless the host handles it. Left alone, it skips every clean-up."""
+
+    def terminate(*_: object) -> None:
+        raise _Terminated
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _explain(error: Exception) -> str | None:

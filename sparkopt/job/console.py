@@ -5,23 +5,27 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import SparkSession
 
-from sparkopt.tables import ReadOptions, read_table
+from sparkopt.tables import ReadOptions, Table, read_table
+from sparkopt.tables.reading.conventions import Conventions
 
 
 def say(*lines: str) -> None:
     """Print lines at once, since spark-submit reads them through a pipe."""
-    print(*lines, sep="\n", flush=True)
+    for line in lines:
+        print(line, flush=True)
 
 
 def read_source(
-    spark: SparkSession, path: str, options: ReadOptions, known_types: Mapping[str, str] = {}
-) -> tuple[DataFrame, dict[str, str]]:
-    """The rows and their types. With the training file's types, a column reads as it did there."""
-    table = read_table(
-        spark, path, replace(options, types={**known_types, **(options.types or {})})
-    )
-    for note in table.notes:
-        say(note)
-    return table.frame, dict(table.types)
+    spark: SparkSession,
+    path: str,
+    options: ReadOptions,
+    types: Mapping[str, str] = {},
+    like: Conventions | None = None,
+) -> Table:
+    """Read a table aloud. Given the training file's types and conventions, it reads as that did."""
+    options = replace(options, types={**types, **(options.types or {})})
+    table = read_table(spark, path, options, like=like)
+    say(*table.notes)
+    return table

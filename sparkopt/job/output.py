@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from sparkopt import FitResult
 
 TENSORBOARD = "tensorboard"
+_UNFINISHED = "unfinished"
 _RUN_MARK = "_sparkopt_run"
 _PREDICTIONS_MARK = "_sparkopt_predictions"  # Parquet readers skip names with this first character
 _SUMMARY, _METRICS, _CURVES = "summary.json", "metrics.jsonl", "curves.png"
@@ -53,7 +54,18 @@ class RunFolder:
             with tempfile.TemporaryDirectory() as scratch:
                 result.plot(Path(scratch, _CURVES))
                 self.folder.write(_CURVES, Path(scratch, _CURVES).read_bytes())
+        self.write_summary(summary)
+        self.folder.delete(_UNFINISHED)
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
         self.folder.write(_SUMMARY, json.dumps(summary, indent=2, default=str).encode() + b"\n")
+
+    def write_unfinished(self, model: dict[str, bytes]) -> Folder:
+        """Keep a partly trained model where it neither replaces a result nor passes for one."""
+        folder = self.folder / _UNFINISHED
+        for name, content in model.items():
+            folder.write(name, content)
+        return folder
 
 
 def fresh_run_path(data_path: str | None) -> str:

@@ -51,6 +51,8 @@ def convert(value: Any, kind: Any, key: str = "") -> Any:
 def _explain(fault: Mapping[str, Any], kind: Any, key: str) -> ValueError:
     if fault["type"] == "value_error":  # from a `__post_init__`, which names its key
         return fault["ctx"]["error"]
+    if fault["type"] == "json_invalid":
+        return ValueError("an argument is not text in this locale: run with LC_ALL=C.UTF-8")
     table, prefix, path = kind, "", iter(fault["loc"])
     for part in path:
         table, kind, prefix = kind, _inside(kind, part), key and f"{key}."

@@ -11,6 +11,7 @@ from sparkopt.cluster.resources import await_slots
 from sparkopt.engines import barrier
 from sparkopt.errors import ClusterError
 from sparkopt.job.config import Config, ModelConfig, OptimizerConfig
+from sparkopt.tables.preparation.options import DataConfig
 
 _DEFAULT_RATE = 3e-3
 _FEWEST_STEPS = 500
@@ -44,6 +45,19 @@ def model_options(config: Config, rows: int, shape: tuple[int, ...] | None) -> d
     if config.model.name is None and model_name(config) == "mlp" and is_small:
         return {"hidden": _SMALL_HIDDEN, **config.model.options}
     return config.model.options
+
+
+def data_options(config: Config) -> DataConfig:
+    """Give the built-in MLP its extra inputs. Other models may count on one for each column."""
+    data = config.data
+    if data.task == "language":
+        return data
+    extras = model_name(config) == "mlp" and config.trainer.transform is None and data.standardize
+    return replace(
+        data,
+        flag_missing=extras if data.flag_missing is None else data.flag_missing,
+        log_scale=extras if data.log_scale is None else data.log_scale,
+    )
 
 
 def optimizer_of(config: Config) -> tuple[str, dict[str, object]]:

@@ -76,8 +76,9 @@ def predict(
         if stored.text:
             scored = score_lines(spark.read.text(data), stored.text, model, scoring)
         elif stored.table:
-            frame, _ = read_source(spark, data, read, stored.column_types)
+            frame = read_source(spark, data, read, stored.column_types, stored.conventions).frame
             scored = score_table(frame, stored.table, model, scoring)
+            say(*stored.table.describe_unseen(frame))
         write_predictions(scored, folder)
         written = spark.read.parquet(output)
         rows, predicted = written.agg(F.count("*"), F.count(quoted(scoring.column))).collect()[0]

@@ -32,6 +32,10 @@ _LOCAL_DEFAULTS = {
     "spark.broadcast.compress": "false",
 }
 _UNIX_SOCKETS = "spark.python.unix.domain.socket.enabled"
+_QUIET_DAEMON = {
+    "spark.python.daemon.module": "sparkopt_daemon",
+    "spark.executorEnv.PYTHONPATH": str(Path(__file__).absolute().with_name("daemon")),
+}
 _DRIVER_MEMORY = "4g"
 
 
@@ -52,11 +56,14 @@ def spark_session() -> Iterator[SparkSession]:
 def default_settings(given: dict[str, str], version: str = spark_version) -> dict[str, str]:
     """The settings that the job adds to those `given` by the user."""
     defaults = dict(_DEFAULTS)
-    if given.get("spark.master", "local").partition("[")[0] == "local":
+    is_local = given.get("spark.master", "local").partition("[")[0] == "local"
+    if is_local:
         defaults |= _LOCAL_DEFAULTS
         defaults["spark.sql.shuffle.partitions"] = str(os.cpu_count() or 1)
     if tuple(map(int, version.split(".")[:2])) >= (4, 1) and os.name == "posix":
         defaults[_UNIX_SOCKETS] = "true"
+        if is_local and given.keys().isdisjoint(_QUIET_DAEMON):
+            defaults |= _QUIET_DAEMON
     return {key: value for key, value in defaults.items() if key not in given}
 
 

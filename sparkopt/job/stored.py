@@ -17,8 +17,11 @@ from sparkopt.job.models import Architecture
 from sparkopt.job.parsing import convert
 from sparkopt.tables.preparation.table import TablePreparation
 from sparkopt.tables.preparation.text import TextPreparation
+from sparkopt.tables.reading.conventions import Conventions
 
-FORMAT_VERSION = 1
+# Format 2 adds `conventions`, `match_spellings`, `log_unit` and two parts of a number. The defaults
+# of these fields are what format 1 means.
+FORMAT_VERSION = 2
 _DESCRIPTION, _WEIGHTS = "model.json", "model.safetensors"
 
 
@@ -31,6 +34,7 @@ class StoredModel:
     text: TextPreparation | None = None
     column_types: dict[str, str] = field(default_factory=dict)
     transform: str | None = None
+    conventions: Conventions = field(default_factory=Conventions)
 
     def files(self, model: nn.Module) -> dict[str, bytes]:
         versions = {"format_version": FORMAT_VERSION, "sparkopt_version": __version__}

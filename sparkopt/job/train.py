@@ -14,14 +14,16 @@ from torch.optim import SGD
 from sparkopt import FitResult, Trainer
 from sparkopt.cluster.resources import context_of
 from sparkopt.job import fashion_mnist, plan
-from sparkopt.job.assembly import check_config, trainer_arguments
+from sparkopt.job.assembly import check_config, trackers, trainer_arguments
 from sparkopt.job.config import Config, ModelConfig
 from sparkopt.job.console import read_source, say
 from sparkopt.job.models import Architecture, resolve_model
 from sparkopt.job.output import TENSORBOARD, RunFolder, fresh_run_path
+from sparkopt.job.saving import Saver
 from sparkopt.job.session import spark_session
 from sparkopt.job.stored import StoredModel
 from sparkopt.optim import NTASGD
+from sparkopt.tables import Table
 from sparkopt.tables.preparation.fitting import prepare_table
 from sparkopt.tables.preparation.split import Examples
 from sparkopt.tables.preparation.table import TablePreparation
@@ -36,6 +38,7 @@ _VALIDATION_ARGUMENTS = {
 def train(config: Config, *, overwrite: bool = False) -> dict[str, Any]:
     """Run the job, and return what it wrote to summary.json."""
     check_config(config)
+    config = replace(config, data=plan.data_options(config))
     run = RunFolder(config.output.path or fresh_run_path(config.data.path), overwrite=overwrite)
     with spark_session() as spark, ExitStack() as caches:
         started = time.monotonic()
@@ -48,19 +51,26 @@ def train(config: Config, *, overwrite: bool = False) -> dict[str, Any]:
         say(*examples.notes, *plan.describe(config, planned, cluster))
         model = architecture.build(config.trainer.seed)
 
+        def summarize(result: FitResult) -> dict[str, Any]:
+            seconds = round(time.monotonic() - started, 1)
+            return _summarize(result, examples, planned) | {
+                "seconds": seconds,
+                "config": asdict(planned),
+            }
+
         target = stored.table.target if stored.table else None
-        log_dir = str(run.folder / TENSORBOARD)
-        arguments = trainer_arguments(planned, model, examples, target, log_dir)
+        saver = Saver(run, stored, model, summarize)
+        callbacks = [saver, *trackers(config.output, str(run.folder / TENSORBOARD))]
+        arguments = trainer_arguments(planned, model, examples, target, callbacks)
         trainer = Trainer(**arguments)
         run.claim()
-        epochs = planned.trainer.epochs or 1
-        result = trainer.fit(examples.training, validation=examples.validation, epochs=epochs)
-        files = stored.files(model)
-        summary = _summarize(result, examples, planned)
-        if isinstance(trainer.optimizer, NTASGD):
-            summary |= _compare_with_iterate(trainer.optimizer, result, examples, arguments)
-        summary["seconds"] = round(time.monotonic() - started, 1)
-        run.write(files, result, summary | {"config": asdict(planned)})
+        with saver.salvaging(config.trainer.seed):
+            epochs = planned.trainer.epochs or 1
+            result = trainer.fit(examples.training, validation=examples.validation, epochs=epochs)
+            summary = saver.summary
+            if isinstance(trainer.optimizer, NTASGD):
+                summary |= _compare_with_iterate(trainer.optimizer, result, examples, arguments)
+                run.write_summary(summary)
     say(f"Saved to {run.folder}", _closing_line(summary))
     return summary
 
@@ -68,34 +78,46 @@ def train(config: Config, *, overwrite: bool = False) -> dict[str, Any]:
 def _prepare(
     spark: SparkSession, config: Config, caches: ExitStack
 ) -> tuple[StoredModel, Examples]:
+    """Read and prepare the rows. They stay usable until `caches` is closed."""
     data, seed, transform = config.data, config.trainer.seed, config.trainer.transform
-    preparation: TablePreparation | TextPreparation
-    types: dict[str, str] = {}
     if data.task == "language" and data.path:
-        preparing = prepare_text(spark, data.path, data, config.text, seed=seed)
-        preparation, examples = caches.enter_context(preparing)
-    else:
-        if data.path is None:
-            say("No data was named: training on the bundled cut of Fashion-MNIST")
-            frame = fashion_mnist.sample(spark).persist()
-            caches.callback(frame.unpersist)
-        else:
-            frame, types = read_source(spark, data.path, config.read)
-        validation = None
-        if data.validation:
-            validation, _ = read_source(spark, data.validation, config.read, types)
-        preparation, examples = caches.enter_context(
-            prepare_table(frame, validation, data, seed=seed, has_transform=bool(transform))
+        text, examples = caches.enter_context(
+            prepare_text(spark, data.path, data, config.text, seed=seed)
         )
+        architecture = _architecture(config, text, examples)
+        return StoredModel(architecture, text=text, transform=transform), examples
 
+    if data.path is None:
+        say("No data was named: training on the bundled cut of Fashion-MNIST")
+        table = Table(fashion_mnist.sample(spark).persist(), notes=[], types={})
+        caches.callback(table.frame.unpersist)
+    else:
+        table = read_source(spark, data.path, config.read)
+    validation = None
+    if data.validation:
+        validation = read_source(spark, data.validation, config.read, table.types).frame
+        validation = table.conventions.blank_numbers(validation)
+    preparation, examples = caches.enter_context(
+        prepare_table(table.frame, validation, data, seed=seed, has_transform=bool(transform))
+    )
+    types = {f.name: table.types[f.name] for f in preparation.features if f.name in table.types}
+    stored = StoredModel(
+        _architecture(config, preparation, examples),
+        preparation,
+        column_types=types,
+        transform=transform,
+        conventions=table.conventions,
+    )
+    return stored, examples
+
+
+def _architecture(
+    config: Config, preparation: TablePreparation | TextPreparation, examples: Examples
+) -> Architecture:
     name = plan.model_name(config)
     options = plan.model_options(config, examples.training_rows, preparation.input_shape)
     _, options = resolve_model(name, options)
-    architecture = Architecture(name, options, preparation.input_shape, preparation.outputs)
-    if isinstance(preparation, TextPreparation):
-        return StoredModel(architecture, text=preparation, transform=transform), examples
-    types = {f.name: types[f.name] for f in preparation.features if f.name in types}
-    return StoredModel(architecture, preparation, column_types=types, transform=transform), examples
+    return Architecture(name, options, preparation.input_shape, preparation.outputs)
 
 
 def _summarize(result: FitResult, examples: Examples, config: Config) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from tests.conftest import ROOT
 from tests.reporting.conftest import store_in
 
 FORMAT_1 = Path(__file__).parent / "model_format_1"
+FORMAT_2 = Path(__file__).parent / "model_format_2"
 SMALL = ["model.hidden=[8]", "trainer.epochs=4", "optimizer.lr=0.05"]
 HEADER = ["size", "colour", "day", "kind"]
 
@@ -88,10 +89,58 @@ def test_a_model_stored_in_format_1_still_predicts(tmp_path):
     assert scored["prediction_probability"] == pytest.approx([1 / (1 + math.exp(-1))] * 3)
 
 
+def test_format_1_keeps_spellings_apart_and_says_so(tmp_path, capsys):
+    data = write_csv(tmp_path / "rows.csv", [["size", "colour"], [5, "Red"]])
+    assert predict(FORMAT_1, data, tmp_path / "out") == 0
+    assert pq.read_table(tmp_path / "out")["prediction"].to_pylist() == [20]
+    assert "no category of training matches in 1 row, such as 'Red'" in capsys.readouterr().out
+
+
+def test_a_model_stored_in_format_2_reads_and_predicts_as_it_was_trained(tmp_path, capsys):
+    """It gives size + 10 asinh(size / 2), plus 100 if the size is missing and 1,000 for red."""
+    rows = [["size", "colour"], ["1.500", " RED"], ["-999", "blue"], ["2,5", "pink"]]
+    data = write_csv(tmp_path / "rows.csv", rows, delimiter=";")
+    assert predict(FORMAT_2, data, tmp_path / "out") == 0
+    expected = [1500 + 10 * math.asinh(750) + 1000, 100, 2.5 + 10 * math.asinh(1.25)]
+    assert pq.read_table(tmp_path / "out")["prediction"].to_pylist() == pytest.approx(expected)
+    printed = capsys.readouterr().out
+    assert "'colour': another spelling was matched in 1 row, such as 'RED' for 'red'." in printed
+    assert "'colour': no category of training matches in 1 row, such as 'pink'." in printed
+
+
+@pytest.mark.slow
+def test_new_files_are_scored_with_the_meaning_of_the_old(tmp_path):
+    rows = [[n % 7 if n % 5 else -999, ["male", "female"][n % 2]] for n in range(100)]
+    labelled = [[size, sex, "gone" if size == -999 else sex] for size, sex in rows]
+    data = write_csv(tmp_path / "old.csv", [["size", "sex", "label"], *labelled])
+    train(tmp_path / "run", f"data.path={data}", "read.missing=-999", *SMALL, "trainer.epochs=10")
+
+    titled = [{"size": size, "sex": sex.title()} for size, sex in rows]
+    pq.write_table(pa.Table.from_pylist(titled), tmp_path / "new.parquet")
+    write_csv(tmp_path / "new.csv", [titled[0], *(row.values() for row in titled)])
+    for name in ("new.csv", "new.parquet"):
+        assert predict(tmp_path / "run", tmp_path / name, tmp_path / "out", "--overwrite") == 0
+        scored = pq.read_table(tmp_path / "out")
+        assert scored["prediction"].to_pylist() == [label for *_, label in labelled]
+
+
+@pytest.mark.slow
+def test_long_tails_and_telling_gaps_are_learnt(tmp_path):
+    """Boosted trees reach 0.98 on such rows, and standardised numbers alone about 0.8."""
+    draw, rows = random.Random(0), [["a", "b", "c", "d", "label"]]
+    for _ in range(1000):
+        z = [draw.gauss(0, 1) for _ in range(4)]
+        a, b, c, d = (math.exp(3 * value) for value in z)
+        side = "up" if z[0] + z[1] > 0 else "down"
+        rows.append([a, b, None, d, "gone"] if draw.random() < 0.3 else [a, b, c, d, side])
+    data = write_csv(tmp_path / "rows.csv", rows)
+    assert train(tmp_path / "run", f"data.path={data}")["val_accuracy"] >= 0.96
+
+
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
-        ("model.json", b'"format_version": 1', b'"format_version": 2', "upgrade to sparkopt"),
+        ("model.json", b'"format_version": 1', b'"format_version": 99', "upgrade to sparkopt"),
         ("model.json", b'"table"', b'"tables', "model.json is damaged"),
         ("model.json", b'"size"', b'"sizes"', "Did you mean 'size'"),
         ("model.safetensors", b"dtype", b"", "model.safetensors is damaged"),
@@ -168,8 +217,10 @@ def test_an_interrupted_job_resumes_in_its_own_folder(table, tmp_path, capsys, m
     interrupted = [*settings, f"trainer.callbacks={__name__}:Interrupt"]
     assert main(["train", f"--output={run}", *(f"--set={s}" for s in interrupted)]) == 130
     assert list((run / "saved").iterdir())
+    assert predict(run / "unfinished", tmp_path / "fruit.csv", tmp_path / "out") == 0
     capsys.readouterr()
     resumed = train(run, *settings)
+    assert not (run / "unfinished").exists()
     assert "epoch 1/4" not in "".join(capsys.readouterr())
     assert resumed["val_loss"] == train(tmp_path / "whole", *table)["val_loss"]
 
@@ -212,6 +263,21 @@ def test_the_job_logs_to_mlflow_when_asked(table, tmp_path, monkeypatch):
     assert run.info.status == "FINISHED"
     assert run.data.metrics["val_loss"] == summary["val_loss"]
     assert mlflow.models.get_model_info(f"runs:/{run.info.run_id}/model").signature
+
+
+@pytest.mark.slow
+def test_a_failed_upload_to_mlflow_does_not_lose_the_model(table, tmp_path, monkeypatch, capsys):
+    import mlflow
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store_in(tmp_path))
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "blocked")
+    mlflow.MlflowClient().create_experiment("blocked", str(tmp_path / "fruit.csv" / "artifacts"))
+    settings = [f"--set={setting}" for setting in (*table, "output.mlflow=true")]
+    assert main(["train", "--output=run", *settings]) == 1
+    assert "the model is saved in run" in capsys.readouterr().err
+    assert json.loads((tmp_path / "run/summary.json").read_text())["val_accuracy"] > 0.8
+    assert predict("run", tmp_path / "fruit.csv", tmp_path / "out") == 0
 
 
 @pytest.mark.slow

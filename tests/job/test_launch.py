@@ -2,13 +2,16 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
 import zipfile
 from pathlib import Path
 
 import pytest
 
+from sparkopt.job.stored import load_model
 from tests.conftest import ROOT
 
 pytestmark = pytest.mark.slow
@@ -42,6 +45,52 @@ def test_a_misspelt_column_shows_no_java(tmp_path):
     assert done.returncode == 1
     (line,) = (line for line in done.stderr.splitlines() if "incubator modules" not in line)
     assert "Did you mean 'species'" in line
+
+
+def test_accents_print_in_an_ascii_locale(tmp_path):
+    (tmp_path / "rows.csv").write_bytes("città,n\nKöln,1\n".encode())
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = run([sys.executable, "-m", "sparkopt", "inspect", "rows.csv"], tmp_path, **locale)
+    assert done.returncode == 0, done.stderr
+    assert r"K\xf6ln" in done.stdout
+
+
+def test_sigterm_saves_the_last_snapshot_and_cleans_up(tmp_path):
+    (tmp_path / "rows.csv").write_text("x,label\n" + "".join(f"{n}.5,{n % 2}\n" for n in range(40)))
+    (scratch := tmp_path / "scratch").mkdir()
+    settings = ["epochs=100000", "checkpoint_interval=0.1", "num_workers=1", "progress=false"]
+    command = [sys.executable, "-m", "sparkopt", "train", "--data=rows.csv", "--output=run"]
+    command += [f"--set=trainer.{setting}" for setting in settings]
+    environment = os.environ | {"TMPDIR": str(scratch)}
+    with subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE) as job:
+        try:
+            while job.poll() is None and not list(scratch.glob("sparkopt-*/step-*/manifest.json")):
+                time.sleep(0.05)
+            time.sleep(1)  # well into the steps that follow the snapshot
+            job.send_signal(signal.SIGTERM)
+            errors = job.communicate(timeout=60)[1].decode()
+        finally:
+            job.kill()
+    assert job.returncode == 143, errors
+    assert "Saved the last snapshot to run/unfinished" in errors
+    stored, model = load_model(str(tmp_path / "run/unfinished"))
+    assert not model.head.weight.equal(stored.architecture.build().head.weight)
+    assert not list(scratch.glob("sparkopt-*"))
+
+
+def test_workers_that_spark_lets_go_leave_quietly(tmp_path):
+    """Spark closes an idle worker after a minute, or at once if its pool is full."""
+    script = (
+        "import time\n"
+        "from sparkopt.job.session import spark_session\n"
+        "with spark_session() as spark:\n"
+        "    print(spark.sparkContext.parallelize([1, 1]).map(time.sleep).count())\n"
+        "    time.sleep(1)\n"
+    )
+    one_idle = "--master local[2] --conf spark.python.factory.idleWorkerMaxPoolSize=1 pyspark-shell"
+    done = run([sys.executable, "-c", script], tmp_path, PYSPARK_SUBMIT_ARGS=one_idle)
+    assert done.stdout == "2\n"
+    assert "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize("java_home", ["", "no-such-folder"])

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from sparkopt.job.config import ScheduleConfig
-from sparkopt.job.plan import Cluster, complete, model_options
+from sparkopt.job.plan import Cluster, complete, data_options, model_options
 from sparkopt.job.schedules import make_scheduler
 from sparkopt.job.session import default_settings
 from tests.job.test_config import configured
@@ -52,6 +52,21 @@ def test_only_an_unnamed_model_shrinks_for_a_small_table():
     assert model_options(configured("model.hidden=[5]"), 1000, (11,)) == {"hidden": [5]}
     assert model_options(configured("model.name=mlp"), 1000, (11,)) == {}
     assert model_options(configured(), 1000, (28, 28)) == {}
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ("", (True, True)),
+        ("data.log_scale=false", (True, False)),
+        ("data.standardize=false", (False, False)),
+        ("model.name=cnn", (False, False)),
+        ("model.name=nets:wide data.flag_missing=true", (True, False)),
+    ],
+)
+def test_only_the_built_in_mlp_gets_extra_inputs_unasked(settings, expected):
+    data = data_options(configured(*settings.split()))
+    assert (data.flag_missing, data.log_scale) == expected
 
 
 def test_session_defaults_yield_to_the_user_and_suit_the_cluster():

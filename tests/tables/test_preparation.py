@@ -8,6 +8,7 @@ from pyspark.ml.linalg import Vectors
 
 from sparkopt import DataError
 from sparkopt.tables.preparation.fitting import prepare_table
+from sparkopt.tables.preparation.spellings import respell
 from sparkopt.tables.preparation.text import prepare_text
 from tests.job.test_config import configured
 
@@ -150,6 +151,48 @@ def test_validation_labels_that_are_spelt_differently_are_refused(spark):
     training = computed(spark, "id % 7 as size", "if(id % 2 = 0, 'no', 'yes') as label")
     with pytest.raises(DataError, match=r"such as 'no\.'"):
         prepared(training, validation=training.selectExpr("size", "label || '.' as label"))
+
+
+@pytest.mark.parametrize(
+    ("counts", "expected"),
+    [
+        ({"female": 9, "FEMALE": 1, "Female ": 1}, {"FEMALE": "female", "Female ": "female"}),
+        ({"no": 1, "No": 5, "New York": 2, "new  york": 1}, {"no": "No", "new  york": "New York"}),
+        ({"a": 9, "A": 1, " A": 0, "b1": 1, "B1": 1}, {" A": "A"}),
+        ({"BB": 1, "Bb": 2, "bb": 1, "mW": 1, "MW": 9, "AABB": 1, "AaBb": 2, "aabb": 1}, {}),
+    ],
+)
+def test_words_take_their_usual_spelling_and_codes_stay_apart(counts, expected):
+    assert respell(counts) == expected
+
+
+def test_spellings_of_a_label_or_a_category_are_one(spark):
+    schema = "grade string, label string"
+    training = [("a", "female"), ("A", "female"), ("top mark", "FEMALE"), ("a", "male")]
+    validation = [("Top  Mark", "Male"), ("A", "male"), ("a ", "male")]
+    training, validation = (spark.createDataFrame(rows, schema) for rows in (training, validation))
+    preparation, examples = prepared(training, validation=validation)
+    assert preparation.target.classes == ("female", "male")
+    # "a " could be either of two categories, so it is neither.
+    rows = [[*row.features.toArray(), row.label] for row in examples.validation.collect()]
+    assert rows == [[0, 0, 1, 1], [1, 0, 0, 1], [0, 0, 0, 1]]
+    notes = "\n".join(examples.notes)
+    assert "2 rows in its usual spelling ('FEMALE' as 'female', 'Male' as 'male')" in notes
+    assert "matched in 1 row, such as 'Top  Mark' for 'top mark'" in notes
+    assert "no category of training matches in 1 row, such as 'a '" in notes
+
+
+def test_gaps_get_a_flag_and_long_tails_a_log_scale(spark):
+    columns = "if(id % 4 = 0, null, id / 7) as gaps", "pow(-1.1, id) as tail", "id % 2 as label"
+    frame = computed(spark, *columns)
+    settings = "data.flag_missing=true", "data.log_scale=true"
+    preparation, examples = prepared(frame, *settings, validation=frame)
+    parts = [list(feature.scalings) for feature in preparation.features]
+    assert parts == [["value", "is_missing"], ["value", "log"]]
+    _, flag, _, log = np.transpose([row.features.toArray() for row in examples.training.collect()])
+    assert list(flag > 0) == [n % 4 == 0 for n in range(200)]
+    expected = np.arcsinh((-1.1) ** np.arange(200) / 4)  # a tenth of the sizes lie below 6.7
+    np.testing.assert_allclose(log, (expected - expected.mean()) / expected.std(ddof=1), atol=1e-3)
 
 
 def test_text_becomes_windows_that_run_across_lines(spark, tmp_path):

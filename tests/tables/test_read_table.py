@@ -189,6 +189,35 @@ def test_types_carry_over_to_a_file_to_be_scored(read):
     assert rows(scored) == [(None, "98765", date(2024, 2, 1), 1.5)]
 
 
+def test_several_total_rows_are_named_with_the_option_that_drops_them(read):
+    text = "k,x\na,1\nTotal,1\nb,2\nTotal,2\n"
+    (note,) = (note for note in read(text).notes if "totals" in note)
+    assert "2 rows" in note and "'Total,1'" in note and "--set read.totals=skip" in note
+    assert rows(read(text, totals="skip")) == [("a", 1), ("b", 2)]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("options", "old", "new", "expected", "noted"),
+    [
+        ({"missing": ["-999"]}, "1", "-999", None, False),
+        ({"options": {"nullValue": "-1"}}, "1", "-1", None, False),
+        ({"decimal": ","}, "1,5", "1.500", 1500.0, False),
+        ({"date_format": "yyMMdd"}, "240131", "240201", date(2024, 2, 1), False),
+        ({"missing": ["-999"]}, "1", "NA", None, True),
+        ({"decimal": ","}, "1,5", "2.5", 2.5, True),
+    ],
+)
+def test_conventions_carry_over_unless_a_file_contradicts_them(
+    spark, read, tmp_path, options, old, new, expected, noted
+):
+    first = read(f"k;x\na;{old}\n", **options)
+    (path := tmp_path / "new.csv").write_text(f"k;x\na;{new}\n")
+    table = read_table(spark, str(path), ReadOptions(types=first.types), like=first.conventions)
+    assert rows(table) == [("a", expected)]
+    assert any("unlike the training file" in note for note in table.notes) == noted
+
+
 def test_a_folder_is_matched_by_name_and_keeps_its_partitions(spark, tmp_path):
     for year, text in {2023: "a,b\n1,x\na,b\n2,y\n", 2024: "Title\nB;A\nz;3\n"}.items():
         (tmp_path / f"year={year}").mkdir()

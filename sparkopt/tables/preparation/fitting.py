@@ -34,7 +34,7 @@ from sparkopt.tables.preparation.split import (
     spread_copies,
 )
 from sparkopt.tables.preparation.statistics import fit_statistics
-from sparkopt.tables.preparation.table import TablePreparation, read_column
+from sparkopt.tables.preparation.table import IS_MISSING, TablePreparation, read_column
 from sparkopt.tables.preparation.target import LABEL, LabelSummary, choose_target, summarize_label
 
 _WEIGHT = "w"
@@ -95,7 +95,12 @@ def prepare_table(
         if validation is None and totals.distinct_rows < totals.rows / 2:
             marked = spread_copies(rows, data, seed)
             totals = _totals(marked, roles)
-        yield _fit(marked, totals, roles, data)
+        preparation, examples = _fit(marked, totals, roles, data)
+        if validation is not None:
+            examples.notes.extend(
+                f"Validation, {n}" for n in preparation.describe_unseen(validation)
+            )
+        yield preparation, examples
     finally:
         rows.unpersist()
 
@@ -122,14 +127,15 @@ def _fit(
         notes.append(f"Left out {counted(unlabelled, 'row')} whose {roles.label!r} is missing")
 
     rows = rows.where(F.col(LABEL).isNotNull())
-    training = rows.where(IS_TRAINING)
     label_type = roles.columns[roles.label][1]
-    target, target_notes = choose_target(rows, roles.label, label_type, totals.label, data)
+    target, target_notes, respelt = choose_target(rows, roles.label, label_type, totals.label, data)
+    if respelt:
+        rows = rows.replace([*respelt], [*respelt.values()], [LABEL])
     _check_shapes(totals, roles.candidates)
-    kept, left_out = select(training, totals.training_rows, roles.candidates, data)
+    kept, left_out = select(rows.where(IS_TRAINING), totals.training_rows, roles.candidates, data)
     rows = _retype(rows, kept)
     features, target = fit_statistics(rows.where(IS_TRAINING), kept, totals.shapes, target, data)
-    preparation = TablePreparation(features, target)
+    preparation = TablePreparation(features, target, data.match_spellings)
     _check_width(preparation, data)
 
     notes += target_notes + _describe(preparation, kept, left_out, data)
@@ -234,6 +240,9 @@ def _describe(
     groups[f"Missing values filled with the {data.fill}"] = [
         candidate.name for candidate in gaps if candidate.kind != "category"
     ]
+    features = preparation.features
+    groups["Missing values also flagged"] = [f.name for f in features if IS_MISSING in f.scalings]
+    groups["Long tails, also on a log scale"] = [f.name for f in features if f.log_unit]
     groups["Missing values made a category"] = [c.name for c in gaps if c.kind == "category"]
     groups |= {f"Left out, {reason}": names for reason, names in left_out.items()}
     return [f"{heading}: {listed(names, most=30)}" for heading, names in groups.items() if names]

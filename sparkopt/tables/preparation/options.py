@@ -25,6 +25,9 @@ class DataConfig:
     fill: Literal["mean", "median"] = "mean"
     standardize: bool = True
     standardize_label: bool = True
+    flag_missing: bool | None = None
+    log_scale: bool | None = None
+    match_spellings: bool = True
     max_columns: int = 5_000
     max_width: int = 1_000_000
     max_categories: int = 100_000

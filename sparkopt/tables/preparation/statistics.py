@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from dataclasses import replace
 
+import numpy as np
 from pyspark.ml.feature import Imputer, StandardScaler, StringIndexer, VectorAssembler
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from sparkopt.tables.preparation.options import DataConfig
 from sparkopt.tables.preparation.selection import Candidate
-from sparkopt.tables.preparation.table import MISSING_CATEGORY, Feature, Scaling, numeric_parts
+from sparkopt.tables.preparation.table import (
+    IS_MISSING,
+    MISSING_CATEGORY,
+    Feature,
+    Scaling,
+    numeric_parts,
+)
 from sparkopt.tables.preparation.target import LABEL, Target
 
 _KEPT_BITS = 16
 _ROUNDING_NOISE = 1e-12
+_LONG_TAIL_DOUBLINGS = 5  # from a column's median size to its 99th percentile
 
 
 def fit_statistics(
@@ -25,11 +34,17 @@ def fit_statistics(
     target: Target,
     data: DataConfig,
 ) -> tuple[tuple[Feature, ...], Target]:
+    """Learn each feature's scalings or categories, and the scale of a numeric label."""
+    plain = [candidate.alias for candidate in candidates if candidate.kind == "number"]
+    units = _fit_log_units(training, plain) if data.log_scale else {}
     numbers = {
         (candidate.alias, part): value
         for candidate in candidates
         if candidate.kind in ("number", "date")
-        for part, value in numeric_parts(F.col(candidate.alias), candidate.kind).items()
+        for part, value in numeric_parts(
+            F.col(candidate.alias), candidate.kind, units.get(candidate.alias)
+        ).items()
+        if part != IS_MISSING or (data.flag_missing and candidate.missing)
     }
     if target.task == "regression" and data.standardize_label:
         numbers[LABEL, "value"] = F.col(LABEL).cast("double")
@@ -46,6 +61,7 @@ def fit_statistics(
             _usable(scalings.get(candidate.alias, {}), candidate, data),
             categories.get(candidate.alias, ()),
             shapes.get(candidate.alias, ()),
+            units.get(candidate.alias),
         )
         for candidate in candidates
     )
@@ -65,6 +81,29 @@ def _usable(
         part: replace(s, scale=s.scale or 1.0) if data.standardize else Scaling(s.fill)
         for part, s in scalings.items()
     }
+
+
+def _fit_log_units(training: DataFrame, aliases: list[str]) -> dict[str, float]:
+    """Find the columns with a long tail, and for each a size that nine tenths of it exceed.
+
+    Standardising squeezes nearly all of such a column into one point. Sizes are counted by powers
+    of two, since an approximate quantile would depend on the order of the rows.
+    """
+    if not aliases:
+        return {}
+    stacked = training.select(F.posexplode(F.array(*aliases)).alias("position", "value"))
+    sizes = stacked.where("value <> 0").groupBy("position", F.floor(F.log2(F.abs("value"))))
+    histograms = defaultdict(list)
+    for position, exponent, count in sorted(sizes.count().collect()):
+        histograms[aliases[position]].append((exponent, count))
+    units = {}
+    for alias, histogram in histograms.items():
+        exponents, counts = np.transpose(histogram)
+        shares = counts.cumsum() / counts.sum()
+        small, median, large = exponents[shares.searchsorted([0.1, 0.5, 0.99])]
+        if large - median >= _LONG_TAIL_DOUBLINGS:
+            units[alias] = 2.0 ** int(small)
+    return units
 
 
 def _fit_scalings(training: DataFrame, values: list[Column], strategy: str) -> list[Scaling]:

@@ -6,12 +6,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pyspark.ml.feature import OneHotEncoder, StringIndexerModel, VectorAssembler
+from pyspark.ml.feature import VectorAssembler
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from sparkopt.errors import DataError
 from sparkopt.tables.names import match_column
+from sparkopt.tables.preparation.categories import Categories, add_one_hot, describe_unseen
 from sparkopt.tables.preparation.columns import (
     Columns,
     Kind,
@@ -25,6 +26,7 @@ from sparkopt.tables.preparation.columns import (
 from sparkopt.tables.preparation.target import Target
 
 MISSING_CATEGORY = "(missing)"
+LOG, IS_MISSING = "log", "is_missing"  # parts of a number
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Feature:
     scalings: dict[str, Scaling] = field(default_factory=dict)  # by part; see `numeric_parts`
     categories: tuple[str, ...] = ()
     shape: tuple[int, ...] = ()
+    log_unit: float | None = None  # the size from which the part "log" is logarithmic
 
     @property
     def passes_through(self) -> bool:
@@ -66,6 +69,7 @@ class TablePreparation:
 
     features: tuple[Feature, ...]
     target: Target
+    match_spellings: bool = False  # whether "Male" counts as the category "male"
 
     @property
     def input_shape(self) -> tuple[int, ...] | None:
@@ -85,21 +89,32 @@ class TablePreparation:
         values = [read_column(columns, feature.name, feature.kind) for feature in self.features]
         return self.encode(frame, values)
 
+    def describe_unseen(self, frame: DataFrame) -> list[str]:
+        """Say which values of `frame` were no category in training, and what becomes of them."""
+        columns = flat_columns(frame)
+        features = {f"x{n}": f for n, f in enumerate(self.features) if f.kind == "category"}
+        values = [
+            _or_missing(read_column(columns, feature.name, "category")).alias(alias)
+            for alias, feature in features.items()
+        ]
+        categories = {alias: self._categories(feature) for alias, feature in features.items()}
+        return describe_unseen(frame.select(*values), categories)
+
     def encode(self, frame: DataFrame, values: Sequence[Column]) -> tuple[DataFrame, list[str]]:
         """Like `add_features`, given each feature's canonical value."""
         vector = unused_name("features", [*frame.columns, *(f.name for f in self.features)])
         scalars: dict[str, Column] = {}
-        categories: dict[str, list[str]] = {}
+        categories: dict[str, Categories] = {}
         arrays: dict[str, Column] = {}
         for number, (feature, value) in enumerate(zip(self.features, values, strict=True)):
             alias = f"_{vector}_{number}"
             if feature.passes_through:
                 arrays[feature.name] = value  # under its own name, for Trainer's messages
             elif feature.kind == "category":
-                scalars[alias] = F.coalesce(value, F.lit(MISSING_CATEGORY))
-                categories[alias] = list(feature.categories)
+                scalars[alias] = _or_missing(value)
+                categories[alias] = self._categories(feature)
             else:
-                parts = numeric_parts(value, feature.kind)
+                parts = numeric_parts(value, feature.kind, feature.log_unit)
                 scalars |= {f"{alias}_{p}": s.apply(parts[p]) for p, s in feature.scalings.items()}
         present = {name.casefold() for name in frame.columns}
         new_arrays = {name: v for name, v in arrays.items() if name.casefold() not in present}
@@ -110,15 +125,22 @@ class TablePreparation:
         if not scalars:
             return encoded, names
 
-        encoded = _one_hot(encoded, categories)
+        encoded = add_one_hot(encoded, categories)
         aliases = [f"{alias}_hot" if alias in categories else alias for alias in scalars]
         encoded = VectorAssembler(inputCols=aliases, outputCol=vector).transform(encoded)
         kept = [*frame.columns, *new_arrays, vector]
         return encoded.select(*map(quoted, kept)), [vector, *names]
 
+    def _categories(self, feature: Feature) -> Categories:
+        return Categories(feature.name, feature.categories, self.match_spellings)
 
-def numeric_parts(value: Column, kind: Kind) -> dict[str, Column]:
-    return date_parts(value) if kind == "date" else {"value": value}
+
+def numeric_parts(value: Column, kind: Kind, log_unit: float | None = None) -> dict[str, Column]:
+    """Give the inputs that a number or a date can supply. A feature's `scalings` choose some."""
+    parts = date_parts(value) if kind == "date" else {"value": value}
+    if log_unit:
+        parts[LOG] = F.asinh(value / log_unit)  # a logarithm that takes zero and negatives too
+    return parts | {IS_MISSING: value.isNull().cast("double")}
 
 
 def read_column(columns: Columns, name: str, kind: Kind) -> Column:
@@ -132,13 +154,5 @@ def read_column(columns: Columns, name: str, kind: Kind) -> Column:
     return canonical(column, data_type, kind)
 
 
-def _one_hot(frame: DataFrame, categories: dict[str, list[str]]) -> DataFrame:
-    """An unseen category gets the last index, which the encoder drops: it becomes all zeros."""
-    if not categories:
-        return frame
-    indices, hot = ([f"{alias}_{step}" for alias in categories] for step in ("index", "hot"))
-    # One at a time: `from_arrays_of_labels` pads the shorter lists with nulls.
-    for (alias, labels), index in zip(categories.items(), indices, strict=True):
-        frame = StringIndexerModel.from_labels(labels, alias, index, "keep").transform(frame)
-    # The sizes come from the indexer's metadata, so this `fit` reads no rows.
-    return OneHotEncoder(inputCols=indices, outputCols=hot).fit(frame).transform(frame)
+def _or_missing(category: Column) -> Column:
+    return F.coalesce(category, F.lit(MISSING_CATEGORY))

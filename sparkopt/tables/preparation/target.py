@@ -11,8 +11,10 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from sparkopt.errors import DataError
+from sparkopt.tables.names import counted
 from sparkopt.tables.preparation.columns import quoted
 from sparkopt.tables.preparation.options import DataConfig
+from sparkopt.tables.preparation.spellings import respell
 from sparkopt.tables.preparation.split import IS_TRAINING
 
 LABEL = "y"  # the label as text, whatever its type
@@ -67,6 +69,14 @@ class LabelSummary:
     class_numbers: int = 0  # how many of its values are small enough to number a class
 
 
+class Choice(NamedTuple):
+    """A target that is not yet scaled, and the lines that explain it."""
+
+    target: Target
+    notes: list[str]
+    respelt: dict[str, str]  # from a rarer spelling of a class to its own
+
+
 class _ClassCount(NamedTuple):
     name: str
     training: int
@@ -105,8 +115,8 @@ def summarize_label(data_type: T.DataType) -> Column:
 
 def choose_target(
     rows: DataFrame, name: str, data_type: T.DataType, summary: LabelSummary, data: DataConfig
-) -> tuple[Target, list[str]]:
-    """The target, not yet scaled, and lines that explain it."""
+) -> Choice:
+    """Decide between classes and numbers, and find the classes."""
     is_number = isinstance(data_type, T.NumericType)
     if data.task == "regression" and not is_number:
         raise DataError(
@@ -118,7 +128,8 @@ def choose_target(
     ):
         hint = '; data.task = "classification" makes them classes' if summary.whole else ""
         values = f"values from {summary.low:g} to {summary.high:g}{hint}"
-        return Target(name, "regression", "double"), [f"Task: regression of {name!r} ({values})"]
+        task = f"Task: regression of {name!r} ({values})"
+        return Choice(Target(name, "regression", "double"), [task], {})
 
     if data.task is None and _too_few_rows_per_class(summary):
         raise DataError(
@@ -126,12 +137,15 @@ def choose_target(
             'are read with `sparkopt inspect`; if classes, set data.task = "classification"'
         )
     counts = _count_classes(rows, name, data.max_classes)
+    respelt = _respell(counts) if data.match_spellings else {}
+    merges = _describe_merges(counts, respelt)
+    counts = _merge(counts, respelt)
     classes = tuple(sorted((row.name for row in counts), key=float if is_number else str))
     shown = ", ".join(classes[:10]) + (", ..." if len(classes) > 10 else "")
     hint = '; data.task = "regression" makes them numbers' if is_number and not data.task else ""
     notes = [f"Task: classification of {name!r} into {len(classes):,} classes ({shown}{hint})"]
-    notes += _check_unseen_classes(counts, name)
-    return Target(name, "classification", data_type.simpleString(), classes), notes
+    notes += merges + _check_unseen_classes(counts, name)
+    return Choice(Target(name, "classification", data_type.simpleString(), classes), notes, respelt)
 
 
 def _numbers_are_classes(summary: LabelSummary) -> bool:
@@ -159,6 +173,32 @@ def _count_classes(rows: DataFrame, name: str, limit: int) -> list[_ClassCount]:
     if len(counts) < 2:
         raise DataError(f"label {name!r} is {counts[0].name!r} in every row: name another label")
     return counts
+
+
+def _respell(counts: list[_ClassCount]) -> dict[str, str]:
+    respelt = respell({count.name: count.training for count in counts})
+    # If it is all one word, then the spelling is what there is to learn.
+    return respelt if len(counts) - len(respelt) > 1 else {}
+
+
+def _merge(counts: list[_ClassCount], respelt: dict[str, str]) -> list[_ClassCount]:
+    merged: dict[str, _ClassCount] = {}
+    for spelling, training, validation in counts:
+        name = respelt.get(spelling, spelling)
+        so_far = merged.get(name, _ClassCount(name, 0, 0))
+        merged[name] = _ClassCount(name, so_far.training + training, so_far.validation + validation)
+    return list(merged.values())
+
+
+def _describe_merges(counts: list[_ClassCount], respelt: dict[str, str]) -> list[str]:
+    if not respelt:
+        return []
+    rows = sum(count.training + count.validation for count in counts if count.name in respelt)
+    pairs = ", ".join(f"{rare!r} as {usual!r}" for rare, usual in sorted(respelt.items())[:5])
+    return [
+        f"Read the label of {counted(rows, 'row')} in its usual spelling ({pairs}); "
+        "data.match_spellings = false keeps spellings apart"
+    ]
 
 
 def _check_unseen_classes(counts: list[_ClassCount], name: str) -> list[str]:

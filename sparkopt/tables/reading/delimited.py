@@ -60,11 +60,19 @@ def read_delimited(
             f"such as {shown(profile.rows[MALFORMED].first)}: leave such rows out with "
             f"{setting('malformed', 'skip')}{'' if options.malformed else fill}"
         )
-    if 0 < profile.count(TOTAL) <= len(location.files) and options.totals is None:
-        raise DataError(
-            f"the row {shown(profile.rows[TOTAL].first)} looks like a total: leave it out with "
-            f"{setting('totals', 'skip')}, or use {setting('totals', 'keep')}"
+    if profile.count(TOTAL) and options.totals is None:
+        example = shown(profile.rows[TOTAL].first)
+        skip, keep = setting("totals", "skip"), setting("totals", "keep")
+        if profile.count(TOTAL) <= len(location.files):
+            raise DataError(
+                f"the row {example} looks like a total: leave it out with {skip}, or use {keep}"
+            )
+        # Several such rows may also be a category that is called "Total".
+        note = (
+            f"Kept {counted(profile.count(TOTAL), 'row')} that look like totals, such as "
+            f"{example}: leave them out with {skip}, or confirm with {keep}."
         )
+        rows = replace(rows, notes=[*rows.notes, note])
     expected = sum(len(files) * len(_headings(dialect)) for (_, dialect), files in batches.items())
     if (repeats := profile.count(HEADING) - expected) > 0:
         note = f"Left out {counted(repeats, 'repeat')} of the header or of a line above it."

@@ -6,13 +6,14 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from sparkopt.errors import DataError
 from sparkopt.tables.names import counted, find_duplicate, fold, listed, shown
 from sparkopt.tables.reading import sql
 from sparkopt.tables.reading.columns import Conversion, TextColumn, choose_conversions
+from sparkopt.tables.reading.conventions import Conventions
 from sparkopt.tables.reading.delimited import read_delimited
 from sparkopt.tables.reading.files import Location, locate
 from sparkopt.tables.reading.options import ReadOptions, plain_type, setting
@@ -46,6 +47,8 @@ class Table:
     """How the source was read, a sentence each."""
     types: dict[str, str]
     """As `ReadOptions.types`, these make another file's columns agree with this one's."""
+    conventions: Conventions = field(default_factory=Conventions)
+    """As `read_table`'s `like`, these give another file's values the same meaning."""
 
     def describe(self, rows: int = 5) -> str:
         """The notes, then a line for each column with its type and its first values."""
@@ -68,11 +71,18 @@ def _brief(text: str | None) -> str:
     return text if len(text) <= 24 else text[:21] + "..."
 
 
-def read_table(spark: SparkSession, source: str, options: ReadOptions | None = None) -> Table:
+def read_table(
+    spark: SparkSession,
+    source: str,
+    options: ReadOptions | None = None,
+    *,
+    like: Conventions | None = None,
+) -> Table:
     r"""Read a file, a folder, a glob, a URI or a catalog table as a typed DataFrame.
 
     The encoding, the separator, the header and the type of each column are detected, unless
-    `options` gives them. The table's notes say what was found, converted and left out.
+    `options` gives them. The table's notes say what was found, converted and left out. `like`
+    takes the `conventions` of an earlier table, for a file that holds more of the same data.
 
     Raises:
         DataError: If the source cannot be read, or could mean two things. The message is one line,
@@ -96,9 +106,7 @@ def read_table(spark: SparkSession, source: str, options: ReadOptions | None = N
     options = options or ReadOptions()
     try:
         location = locate(spark, str(source), options)
-        rows, profile = _read_rows(spark, location, options)
-        notes = [*rows.notes, *location.notes(), *_unused(location, rows, options)]
-        return _type_rows(rows, profile, options, notes)
+        return _read_like(spark, location, options, like or Conventions())
     except DataError as error:
         raise DataError(f"Cannot read {source}: {error}") from None
     except _spark_errors() as error:
@@ -123,6 +131,32 @@ def _cause(error: Exception) -> str:
     while java is not None:
         text, java = java.getMessage() or text, java.getCause()
     return re.sub(r" SQLSTATE: \w+", "", text.strip().partition("\n")[0])[:400]
+
+
+def _read_like(
+    spark: SparkSession, location: Location, options: ReadOptions, like: Conventions
+) -> Table:
+    """Read by the conventions. A file that plainly follows others is read by those, with a note."""
+    try:
+        return _read(spark, location, options, like)
+    except DataError as misfit:
+        if like.loosened().complete(options) == like.complete(options):
+            raise
+        try:
+            table = _read(spark, location, options, like.loosened())
+        except DataError:
+            raise misfit from None
+        cause = str(misfit).partition(": ")[0]
+        note = f"It is spelt unlike the training file ({cause}), so its own spellings count."
+        return replace(table, notes=[*table.notes, note])
+
+
+def _read(spark: SparkSession, location: Location, given: ReadOptions, like: Conventions) -> Table:
+    options = like.complete(given)
+    rows, profile = _read_rows(spark, location, options)
+    notes = [*rows.notes, *location.notes(), *_unused(location, rows, given)]
+    table = _type_rows(rows, profile, options, notes)
+    return replace(table, frame=like.blank_numbers(table.frame)) if given.missing is None else table
 
 
 def _read_rows(
@@ -176,7 +210,7 @@ def _type_rows(rows: RawRows, profile: Profile, options: ReadOptions, notes: lis
     frame = _compose_accents(frame, list(columns.values())).toDF(*names.values())
     types = {name: kind for name, kind in frame.dtypes if plain_type(kind)}
     types |= {names[place]: conversion.type for place, conversion in conversions.items()}
-    return Table(frame, notes, types)
+    return Table(frame, notes, types, Conventions.of(options, (c.name for c in columns.values())))
 
 
 def _compose_accents(frame: DataFrame, columns: Sequence[TextColumn]) -> DataFrame:

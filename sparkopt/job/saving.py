@@ -1,0 +1,66 @@
+"""Getting the model into the output folder, however the fit ends."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from sparkopt import Callback, FitResult
+from sparkopt.errors import SparkOptError
+from sparkopt.job.output import RunFolder
+from sparkopt.job.stored import StoredModel
+from sparkopt.reporting.callback import RunInfo
+
+logger = logging.getLogger("sparkopt")
+
+
+class Saver(Callback):
+    """Writes the finished model. It goes ahead of the trackers, whose uploads may fail."""
+
+    def __init__(
+        self,
+        run: RunFolder,
+        stored: StoredModel,
+        model: nn.Module,
+        summarize: Callable[[FitResult], dict[str, Any]],
+    ) -> None:
+        self._run, self._stored, self._model, self._summarize = run, stored, model, summarize
+        self._started = self._saved = False
+        self.summary: dict[str, Any] = {}
+
+    def on_fit_start(self, run: RunInfo) -> None:
+        self._started = True
+
+    def on_fit_end(self, result: FitResult) -> None:
+        self.summary = self._summarize(result)
+        self._run.write(self._stored.files(self._model), result, self.summary)
+        self._saved = True
+
+    @contextmanager
+    def salvaging(self, seed: int) -> Iterator[None]:
+        """If the fit in this block fails or is interrupted, keep what it had reached."""
+        try:
+            yield
+        except BaseException as error:
+            if self._saved and isinstance(error, Exception):
+                raise SparkOptError(
+                    f"the model is saved in {self._run.folder}, but what follows training failed "
+                    f"with {type(error).__name__}: {error}"
+                ) from error
+            if self._started and not self._saved:
+                self._save_unfinished(seed)
+            raise
+
+    def _save_unfinished(self, seed: int) -> None:
+        """After an error, `fit` leaves its last snapshot in the model. That may be the start."""
+        files = self._stored.files(self._model)
+        if files == self._stored.files(self._stored.architecture.build(seed)):
+            return
+        try:
+            logger.warning("Saved the last snapshot to %s", self._run.write_unfinished(files))
+        except OSError as error:  # it must not hide why the fit ended
+            logger.warning("The last snapshot could not be saved: %s", error)
