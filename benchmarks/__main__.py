@@ -7,7 +7,15 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks import against_ddp, against_release, kfac_race, optimizer_steps, scaling, traffic
+from benchmarks import (
+    against_ddp,
+    against_release,
+    checks,
+    kfac_race,
+    optimizer_steps,
+    scaling,
+    traffic,
+)
 from benchmarks.workloads import DATA, WORKERS
 
 
@@ -26,6 +34,7 @@ PARTS = {
         *(scaling.rdd_steps, scaling.rows_tenfold, scaling.long_run),
         *(optimizers, kfac_race.time_to_accuracy, against_release.release_steps),
         *(traffic.bytes_moved, traffic.exchange_times, traffic.optimizer_state),
+        checks.check_cost,
     )
 }
 

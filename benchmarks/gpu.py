@@ -25,6 +25,7 @@ from sparkopt.strategies.local_steps import Block
 from sparkopt.strategies.strategy import Worker
 from sparkopt.training.wrappers import BMUFObjects
 from sparkopt.worker.optimizer_spec import group_options
+from sparkopt.worker.pickling import pack_for_workers
 from sparkopt.worker.plan import Plan, Step
 from sparkopt.worker.program import Program
 from sparkopt.worker.replica import Replica
@@ -69,11 +70,14 @@ def _local_steps(model: nn.Module, device: torch.device) -> Callable[[], object]
     columns = {"x": pa.array(list(images.numpy())), "y": pa.array(labels.numpy())}
     packed = pack(columns, np.arange(ROWS), ((784,), ()), Selection.of("x", "y"), "float64")
     bmuf = BMUF(LARS.for_module(model, lr=0.01))
-    objects = BMUFObjects(model, bmuf)
+    program = Program(model, F.cross_entropy)
+    objects = BMUFObjects(program, bmuf)
     plan = Plan(0, objects.layout, objects.spec, objects.layout.uncut(1), clip_norm=5.0)
     strategy, state = objects.strategy(plan), objects.state()
-    replica = Replica(Program(model, F.cross_entropy), plan, device)
-    start = strategy.place(state).model.beside(replica)
+    replica = Replica(pack_for_workers(program), plan, device)
+    nn.utils.vector_to_parameters(replica.weights, model.parameters())  # as views, to be read
+    start = strategy.place(state).model.beside(replica.weights)
+    replica.load(start)
     worker = Worker(
         0, replica, start, strategy.open_local(0, replica, state.local(0)), lambda _: packed
     )

@@ -26,8 +26,9 @@ from sparkopt.data.selection import Features, Selection
 from sparkopt.errors import DataError, WorkerError
 from sparkopt.optim.checks import require_choice, require_integer
 from sparkopt.worker.device import task_device
-from sparkopt.worker.program import PRECISIONS, Program, pack_for_workers
-from sparkopt.worker.tensors import storage_floats, to_batch
+from sparkopt.worker.pickling import pack_for_workers
+from sparkopt.worker.program import PRECISIONS, Program
+from sparkopt.worker.tensors import storage_floats
 
 _loaded: dict[tuple[str, torch.device], Program] = {}  # the latest model of this Python worker
 
@@ -40,6 +41,8 @@ def predict(
     output: str = "prediction",
     batch_size: int = 1024,
     transform: Callable[..., Any] | None = None,
+    pad: Mapping[str, float] | None = None,
+    collate_fn: Callable[..., Any] | None = None,
     on_invalid: str = "error",
     precision: str | None = None,
     device: str | None = None,
@@ -74,10 +77,10 @@ def predict(
     require_choice("on_invalid", on_invalid, ("error", "skip"))
     require_choice("precision", precision, list(PRECISIONS))
     require_choice("device", device, (None, "cpu", "cuda"))
-    schema, selection = df.schema, Selection.of(features)
+    schema, selection = df.schema, Selection.of(features, pad=pad, collated=collate_fn is not None)
     if output.lower() in (name.lower() for name in schema.names):
         raise DataError(f"The DataFrame already has a column {output!r}; pass another `output`.")
-    program = Program(model, transform=transform, precision=precision)
+    program = Program(model, None, {}, transform, precision, collate_fn, on_invalid == "skip")
     scorer = _Scorer(
         uuid.uuid4().hex,
         pack_for_workers(program),
@@ -152,7 +155,7 @@ class _Scorer:
     ) -> Iterator[tuple[np.ndarray, pa.Array]]:
         device = task_device(TaskContext.get(), self.device)
         program = self._program(device)
-        dtype, floats = program.dtype, storage_floats(program.dtype)
+        floats = storage_floats(program.dtype)
         columns = dict(zip(self.selection.columns, map(batch.column, self.indices), strict=True))
         found = inspect(columns, self.selection, floats)
         if found.faults and not skip_invalid:
@@ -160,12 +163,13 @@ class _Scorer:
             raise invalid_rows(f"a batch of {len(batch)} rows to score", counts)
         for shapes, alike in found.valid_rows_by_shape():
             for rows in np.split(alike, range(size, len(alike), size)):
-                inputs = to_batch(
-                    pack(columns, rows, shapes, self.selection, floats), dtype, device
-                )
+                packed = pack(columns, rows, shapes, self.selection, floats)
                 with torch.no_grad(), program.autocast(device):
-                    outputs = program.forward(inputs.inputs, device, training=False)
-                yield rows, _to_arrow(outputs, len(rows))
+                    prepared, kept, _ = program.prepare(packed, device, training=False)
+                    if prepared is None:
+                        continue
+                    outputs = program.forward(prepared.inputs)
+                yield rows if kept is None else rows[kept], _to_arrow(outputs, prepared.rows)
 
     def _program(self, device: torch.device) -> Program:
         if (self.name, device) not in _loaded:

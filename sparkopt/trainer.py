@@ -4,8 +4,10 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
+import torch
 from pyspark import SparkContext
 from pyspark.sql import DataFrame
 from torch import nn
@@ -31,9 +33,14 @@ from sparkopt.training.schedules import Schedules
 from sparkopt.training.snapshots import Snapshots
 from sparkopt.training.stopping import EarlyStopping
 from sparkopt.training.wrappers import user_objects
-from sparkopt.worker.program import Measure, Program, pack_for_workers
+from sparkopt.worker.measures import Measure
+from sparkopt.worker.metric_objects import is_metric_object
+from sparkopt.worker.pickling import pack_for_workers
+from sparkopt.worker.program import Program, input_dtypes
 from sparkopt.worker.tensors import storage_floats
 from sparkopt.worker.timings import Timings
+
+_IMPORT_SECONDS = 120  # that a cold worker may take to load torch, however short `timeout` is
 
 
 class Trainer:
@@ -52,8 +59,13 @@ class Trainer:
         scheduler: A scheduler, a function `(optimizer, steps_per_epoch, epochs)` that makes one,
             or a list of these.
         transform: Applied to each batch of inputs, with `training=` if it has that parameter.
-        metrics: Functions like `loss`, by name, computed on the validation rows.
-        on_invalid: "error" or "skip", for rows with nulls, NaN, infinities or ragged arrays.
+        pad: For each column of arrays that differ in length, the value to fill them up with.
+        collate_fn: Turns a list of rows, each a dict of the `features` and `label` columns, into
+            `(inputs, target)` or into the model's keyword arguments with the target as "labels".
+        metrics: By name, functions like `loss` or objects with `update` and `compute`. They are
+            computed on the validation rows.
+        on_invalid: "error" or "skip", for rows with nulls, NaN, infinities or ragged arrays,
+            and for rows on which `transform` or `collate_fn` raises.
         precision: None, "bf16" or "fp16".
         micro_batch_size: The most rows that a worker puts through the model at once.
         early_stopping: A patience in epochs, or an `EarlyStopping`.
@@ -85,7 +97,7 @@ class Trainer:
         optimizer: Optimizer,
         *,
         features: Features = "features",
-        label: Columns = "label",
+        label: Columns | None = "label",
         weight: str | None = None,
         batch_size: int = 256,
         num_workers: int | None = None,
@@ -95,7 +107,9 @@ class Trainer:
         scheduler_interval: str = "step",
         preconditioner: KFAC | None = None,
         transform: Callable[..., Any] | None = None,
-        metrics: Mapping[str, Measure] | None = None,
+        pad: Mapping[str, float] | None = None,
+        collate_fn: Callable[..., Any] | None = None,
+        metrics: Mapping[str, Any] | None = None,
         on_invalid: str = "error",
         clip_grad_norm: float | None = None,
         clip_grad_value: float | None = None,
@@ -140,14 +154,18 @@ class Trainer:
             seed=seed,
         )
         require_choice("scheduler_interval", scheduler_interval, ("step", "epoch"))
-        if label is None:
+        if label is None and collate_fn is None:
             raise ValueError("label must name a column; an autoencoder names its features again")
         self.model, self.optimizer, self.preconditioner = model, optimizer, preconditioner
+        self._program = Program(
+            model, loss, dict(metrics or {}), transform, precision, collate_fn, on_invalid == "skip"
+        )
         # Made again by each fit, since the user may freeze layers or add groups in between.
-        self._options.check_for(user_objects(model, optimizer, preconditioner))
-        self._selection = Selection.of(features, label, weight)
-        self._program = Program(model, loss, dict(metrics or {}), transform, precision)
+        self._options.check_for(user_objects(self._program, optimizer, preconditioner))
+        self._selection = Selection.of(features, label, weight, pad, collate_fn is not None)
         self._program.check()
+        if weight is not None and any(map(is_metric_object, self._program.metrics.values())):
+            raise ValueError("a metric object cannot weigh rows: with `weight`, pass a function")
         self._schedules = Schedules(scheduler, scheduler_interval, optimizer, preconditioner)
         self._callbacks = list(callbacks)
         if not all(isinstance(callback, Callback) for callback in self._callbacks):
@@ -163,7 +181,7 @@ class Trainer:
         """
         require_integer("epochs", epochs, 1)
         options, timings = self._options, Timings()
-        objects = user_objects(self.model, self.optimizer, self.preconditioner)
+        objects = user_objects(self._program, self.optimizer, self.preconditioner)
         frames = {"training": df} | ({} if validation is None else {"validation": validation})
         context, *_ = map(resources.context_of, frames.values())
         for frame in frames.values():
@@ -175,11 +193,17 @@ class Trainer:
                 jobs = Jobs(context)
                 stack.enter_context(jobs.supervised())
                 snapshots = Snapshots(self._checkpoints(stack), options, objects, self._schedules)
+                options = snapshots.options
                 self._check_cluster(context, objects)
-                program = context.broadcast(pack_for_workers(self._program))
+                with objects.in_training_modes():
+                    program = context.broadcast(pack_for_workers(self._program))
                 stack.callback(program.destroy)
-                with jobs.named("check the executors"):
-                    resources.probe_executors(context, program, self._workers(context))
+                jobs.retrying(
+                    partial(resources.probe_executors, context, program, self._workers(context)),
+                    "check the executors",
+                    options.max_retries,
+                    timeout=max(options.timeout, _IMPORT_SECONDS),
+                )
             with timings.of("data"):
                 datasets = {
                     name: self._read(jobs, f, name, objects, stack) for name, f in frames.items()
@@ -209,6 +233,7 @@ class Trainer:
                 return loop.run()
             finally:
                 self._position = loop.position
+                self._schedules.leave_alone(objects.own_options)
 
     def _require_validation(self, objects: UserObjects, validation: DataFrame | None) -> None:
         stopping = self._options.early_stopping
@@ -248,6 +273,8 @@ class Trainer:
             options.seed,
             skip_invalid=options.on_invalid == "skip",
             has_transform=self._program.transform is not None,
+            exact_integers=round(2 / torch.finfo(input_dtypes(self.model)[0]).eps),
         )
-        with jobs.named(f"read and check the {name} data", reads_input=True):
-            return Dataset(df, name, data_options, stack)
+        read = partial(Dataset, df, name, data_options, stack)
+        description = f"read and check the {name} data"
+        return jobs.retrying(read, description, options.max_retries, reads_input=True)

@@ -108,7 +108,7 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path):
 def test_an_unusable_place_is_a_checkpoint_error(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(CheckpointError, match="checkpoint_dir"):
-        Checkpoints(tmp_path / "file" / "run", keep=1).check_writable()
+        Checkpoints(tmp_path / "file" / "run", keep=1).claim()
     with pytest.raises(CheckpointError, match="nowhere://"):
         Checkpoints("nowhere://bucket/run", keep=1)
 

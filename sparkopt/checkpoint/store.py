@@ -7,8 +7,9 @@ import hashlib
 import json
 import logging
 import re
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ from sparkopt.worker.state import LocalState, State
 
 logger = logging.getLogger("sparkopt")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-(\d{10})")
 _SUFFIXES = (".json", ".safetensors")
@@ -37,17 +38,25 @@ class _Damaged(Exception):
 
 
 class Checkpoints:
-    """The checkpoints of one run, of which the newest `keep` are kept."""
+    """The checkpoints of one run, of which the newest `keep` are kept.
+
+    No lock can be trusted on an object store, or after a crash. So a writer knows each checkpoint
+    by its manifest, and moves to a folder of its own when it finds another writer's.
+    """
 
     def __init__(self, uri: Any, keep: int) -> None:
         self._uri, self._keep = uri, keep
+        self._inherited: set[bytes] | None = None  # the manifests that were there at `claim`
+        self._own: set[bytes] = set()
         with self._storage("open"):
             self.folder = Folder(uri)
 
-    def check_writable(self) -> None:
+    def claim(self) -> None:
+        """Check that the folder can be written, and take what it holds for this run's past."""
         with self._storage("write to"):
             self.folder.write("write-test", b"")
             self.folder.delete("write-test")
+            self._inherited = set(self._manifests().values())
 
     def write(self, step: int, checkpoint: Checkpoint) -> None:
         name, state = _name(step), checkpoint.state
@@ -64,21 +73,31 @@ class Checkpoints:
                 (self.folder / name).write(part + suffix, content)
                 checksums[part + suffix] = _checksum(content)
 
-        with self._storage("write to"):
+        with self._storage("write to"), ExitStack() as undo:
+            self._avoid_other_writers()
             self.folder.delete(name)  # what a crash left of this step
+            undo.callback(self.folder.delete, name)  # half a checkpoint only takes up space
             write_part("model", state.tensors)
             write_part("update", {"update": to_tree(state.update), "velocity": state.velocity})
             write_part("run", checkpoint.run | {"local_states": state.workers})
             for worker in range(state.workers):
                 write_part(f"worker-{worker}", to_tree(state.local(worker)))
             manifest = {"format_version": FORMAT_VERSION, "sha256": checksums}
-            (self.folder / name).write(_MANIFEST, json.dumps(manifest, indent=1).encode())
+            content = json.dumps(manifest, indent=1).encode()
+            self._own.add(content)
+            (self.folder / name).write(_MANIFEST, content)
+            undo.pop_all()
             self._prune(step)
 
-    def newest(self) -> Checkpoint | None:
-        """The newest checkpoint that is whole."""
+    def newest(self, own: bool = False) -> Checkpoint | None:
+        """The newest checkpoint that is whole; with `own`, of those that this object wrote."""
+        if own and not self._own:
+            return None
         with self._storage("read"):
-            for step in self._steps():
+            steps = self._steps()
+            if own:
+                steps = [step for step, text in self._manifests().items() if text in self._own]
+            for step in steps:
                 folder = self.folder / _name(step)
                 try:
                     return _read(folder)
@@ -89,6 +108,28 @@ class Checkpoints:
     def _steps(self) -> list[int]:
         matches = map(_NAME.fullmatch, self.folder.names())
         return sorted((int(match[1]) for match in matches if match), reverse=True)
+
+    def _manifests(self) -> dict[int, bytes]:
+        """By step, the newest first."""
+        found = {}
+        for step in self._steps():
+            with suppress(FileNotFoundError):
+                found[step] = (self.folder / _name(step)).read(_MANIFEST)
+        return found
+
+    def _avoid_other_writers(self) -> None:
+        if (
+            self._inherited is None
+            or set(self._manifests().values()) <= self._inherited | self._own
+        ):
+            return
+        shared, self.folder = self.folder, self.folder / f"run-{uuid.uuid4().hex[:8]}"
+        logger.warning(
+            "Another run is writing checkpoints to %s, so this one's go to %s from now on; give "
+            "each run its own checkpoint_dir.",
+            shared,
+            self.folder,
+        )
 
     def _prune(self, newest: int) -> None:
         kept = 0

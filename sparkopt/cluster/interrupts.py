@@ -1,9 +1,9 @@
-"""Ctrl-C that cancels only our own jobs, and spares the connection to the JVM."""
+"""Ctrl-C and SIGTERM that cancel only our own jobs, and spare the connection to the JVM."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 _RETRY_SECONDS = 0.1
@@ -11,53 +11,69 @@ _RETRY_SECONDS = 0.1
 
 @contextmanager
 def plain() -> Iterator[None]:
-    """Set aside pyspark's handler, which cancels everyone's jobs, and in 3.5 breaks the call."""
+    """Have both signals raise an exception, so that a run cleans up after itself.
+
+    pyspark's handler of Ctrl-C cancels everyone's jobs, and in 3.5 breaks the call.
+    """
     module = getattr(signal.getsignal(signal.SIGINT), "__module__", None) or ""
-    with _handled_by(signal.default_int_handler, module.startswith("pyspark")):
+    with ExitStack() as handlers:
+        if module.startswith("pyspark"):
+            _handle(handlers, signal.SIGINT, signal.default_int_handler)
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            _handle(handlers, signal.SIGTERM, _exit)
         yield
 
 
 @contextmanager
 def held(unblock: Callable[[], None]) -> Iterator[None]:
-    """On Ctrl-C, call `unblock` until the block ends, and raise then. A second one does not wait.
+    """If a signal's handler raises, call `unblock` until the block ends, and raise then.
 
-    If KeyboardInterrupt lands in a JVM call, Py4J closes every connection in the background. That
-    loses each thread's job group, and can cut the new connection that is cleaning up.
+    A second signal does not wait. If the exception lands in a JVM call, Py4J closes every
+    connection in the background. That loses each thread's job group, and can cut the new connection
+    that is cleaning up.
     """
-    pressed, ended = False, threading.Event()
+    raised: list[BaseException] = []
+    ended = threading.Event()
 
     def hurry() -> None:
-        with suppress(Exception):  # under spark-submit the same Ctrl-C ends the JVM
+        with suppress(Exception):  # under spark-submit the same signal ends the JVM
             unblock()
             while not ended.wait(_RETRY_SECONDS):  # the block may not have started its job yet
                 unblock()
 
     helper = threading.Thread(target=hurry, daemon=True)
 
-    def hold(*_: Any) -> None:
-        nonlocal pressed
-        if pressed:
-            raise KeyboardInterrupt
-        pressed = True
-        helper.start()
+    def holding(handler: Callable[..., Any]) -> Callable[..., None]:
+        def hold(*arguments: Any) -> None:
+            try:
+                handler(*arguments)
+            except BaseException as error:
+                if raised:
+                    raise
+                raised.append(error)
+                helper.start()
+
+        return hold
 
     try:
-        with _handled_by(hold, signal.getsignal(signal.SIGINT) is signal.default_int_handler):
+        with ExitStack() as handlers:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                handler = signal.getsignal(number)
+                # An enclosing `held` already holds it.
+                if callable(handler) and getattr(handler, "__name__", "") != "hold":
+                    _handle(handlers, number, holding(handler))
             yield
     finally:
         ended.set()
-        if pressed:
+        if raised:
             helper.join()
-            raise KeyboardInterrupt from None
+            raise raised[0] from None
 
 
-@contextmanager
-def _handled_by(handler: Any, wanted: bool) -> Iterator[None]:
-    if not wanted or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGINT, handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
+def _exit(number: int, _: Any) -> None:
+    raise SystemExit(128 + number)
+
+
+def _handle(owner: ExitStack, number: signal.Signals, handler: Callable[..., Any]) -> None:
+    if threading.current_thread() is threading.main_thread():
+        owner.callback(signal.signal, number, signal.signal(number, handler))

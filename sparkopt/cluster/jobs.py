@@ -1,12 +1,13 @@
 """The Spark jobs of one fit: named, cancellable together, and failing with their real cause."""
 
+import logging
 import re
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 from py4j.protocol import Py4JJavaError
 from pyspark import SparkContext
@@ -23,10 +24,20 @@ from sparkopt.errors import (
     missing_module,
 )
 
+logger = logging.getLogger("sparkopt")
+
+T = TypeVar("T")
+
 _LOSS = re.compile(
     r"ExecutorLostFailure|FetchFailed|Checkpoint block|CHECKPOINT_RDD_BLOCK|TaskResultLost"
-    r"|exited unexpectedly|Connection reset|Broken pipe|EOFException|Executor heartbeat timed out"
+    r"|exited unexpectedly|Executor heartbeat timed out"
     r"|Could not recover from a failed barrier|BarrierJobSlotsNumberCheckFailed|SPARK-24819"
+)
+_HANG_UP = r"Connection reset|Broken pipe|EOFException"
+# A data source has connections of its own, so there the stack must show that it was Spark's.
+_SPARK_HUNG_UP = re.compile(
+    rf"(?:{_HANG_UP}).*\n(?:\s+at (?:java|sun|jdk)\..*\n)*"
+    r"\s+at org\.apache\.(?:arrow|spark\.(?:api\.python|sql\.execution\.python))\."
 )
 _DESCRIPTION = "spark.job.description"
 
@@ -48,6 +59,26 @@ class Jobs:
         """Run the enclosed jobs under this name, and raise their failure as a SparkOptError."""
         with interrupts.held(self.cancel), self._running(description, timeout, reads_input):
             yield
+
+    def retrying(
+        self,
+        work: Callable[[], T],
+        description: str,
+        retries: int,
+        *,
+        timeout: float | None = None,
+        reads_input: bool = False,
+    ) -> T:
+        """Do `work` under `named`, and again if it loses a worker."""
+        for _ in range(retries):
+            with (
+                suppress(WorkerLostError),
+                self.named(description, timeout=timeout, reads_input=reads_input),
+            ):
+                return work()
+            logger.warning("A worker was lost; trying again to %s.", description)
+        with self.named(description, timeout=timeout, reads_input=reads_input):
+            return work()
 
     @contextmanager
     def _running(
@@ -91,7 +122,7 @@ class Jobs:
 
     @contextmanager
     def supervised(self) -> Iterator[None]:
-        """Let Ctrl-C raise KeyboardInterrupt, and leave no job running."""
+        """Let Ctrl-C and SIGTERM raise an exception, and leave no job running."""
         with interrupts.plain():
             try:
                 yield
@@ -105,16 +136,20 @@ class Jobs:
         while any(self._activity()) and time.monotonic() < deadline:
             time.sleep(0.02)
 
-    def _activity(self) -> tuple[bool, int]:
-        """Whether our latest job is running, and how many of its tasks are alive."""
+    def runs_last_stage(self) -> bool:
+        """Whether our latest job has got past its shuffles, and has been given its slots."""
+        return self._activity(stages=slice(-1, None))[1] > 0
+
+    def _activity(self, stages: slice = slice(None)) -> tuple[bool, int]:
+        """Whether our latest job is running, and how many tasks of these stages are alive."""
         scala_context: Any = self.context._jsc.sc()
         latest = max(scala_context.statusTracker().getJobIdsForTag(self.tag), default=None)
         tracker = self.context.statusTracker()
         job = None if latest is None else tracker.getJobInfo(latest)
         if job is None:
             return False, 0
-        stages = map(tracker.getStageInfo, job.stageIds)
-        return job.status == "RUNNING", sum(stage.numActiveTasks for stage in stages if stage)
+        found = map(tracker.getStageInfo, sorted(job.stageIds)[stages])
+        return job.status == "RUNNING", sum(stage.numActiveTasks for stage in found if stage)
 
     def _watch(self, timeout: float, finished: threading.Event, expired: threading.Event) -> None:
         while not finished.wait(timeout):
@@ -146,7 +181,8 @@ def diagnose(error: Exception, reads_input: bool = False) -> SparkOptError:
     details = "\n".join(line for line in text.splitlines() if not line.startswith("\t"))
     if "spark.driver.maxResultSize" in text:
         return ClusterError(f"A result is too large; raise spark.driver.maxResultSize.\n{details}")
-    if not in_python and _LOSS.search(text):
+    hung_up = _SPARK_HUNG_UP.search(text) if reads_input else re.search(_HANG_UP, text)
+    if not in_python and (hung_up or _LOSS.search(text)):
         return WorkerLostError(f"A worker or an executor was lost.\n{details}")
     if reads_input:
         return DataError(f"Spark could not compute the DataFrame: {cause}\n{details}")

@@ -4,6 +4,7 @@ import logging
 import pickle
 import time
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import Any
 
 from pyspark import Broadcast, SparkContext, TaskContext
@@ -48,6 +49,18 @@ def await_slots(context: SparkContext, wanted: int, seconds: float | None = None
     while (slots := task_slots(context)) < wanted and time.monotonic() < deadline:
         time.sleep(0.2)
     return slots
+
+
+def most_slots(context: SparkContext) -> int:
+    """The most task slots that this application has had at once."""
+    scala_context: Any = context._jsc.sc()
+    executors = scala_context.statusStore().executorList(False)  # the dead ones too
+    changes = []
+    for executor in map(executors.apply, range(executors.size())):
+        changes.append((executor.addTime().getTime(), executor.maxTasks()))
+        if executor.removeTime().isDefined():
+            changes.append((executor.removeTime().get().getTime(), -executor.maxTasks()))
+    return max(accumulate(change for _, change in sorted(changes)), default=0)
 
 
 def await_executors(context: SparkContext, seconds: float) -> None:

@@ -35,7 +35,8 @@ def explain(error: BaseException) -> errors.SparkOptError:
     if isinstance(error, ModuleNotFoundError):
         return errors.missing_module(error.name or str(error))
     trace = "".join(traceback.format_exception(error))
-    return errors.WorkerError(f"{type(error).__name__}: {error}\n\nIn a worker:\n{trace}")
+    words = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+    return errors.WorkerError(f"{words}\n\nIn a worker:\n{trace}")
 
 
 def run_task(

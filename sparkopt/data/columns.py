@@ -8,7 +8,7 @@ strings stay as they are. `sparkopt.worker.tensors` reads the result.
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -23,6 +23,7 @@ InputShapes = dict[str | None, tuple[tuple[int, ...], str]]
 Fault = tuple[str, str]  # a column, and what is wrong with its value
 
 RAGGED = "a ragged array"
+ANY_LENGTH = -1  # the first dimension of a column that is padded
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Inspection:
     faults: dict[Fault, np.ndarray]  # row masks
     dimensions: list[np.ndarray]  # per column, [rows, depth]
     row_bytes: np.ndarray
+    largest_integers: dict[str, int] = field(default_factory=dict)  # in columns that become floats
 
     def valid_rows_by_shape(self) -> Iterator[tuple[Shapes, np.ndarray]]:
         valid = np.ones(len(self.row_bytes), bool)
@@ -60,32 +62,56 @@ def inspect(columns: dict[str, pa.Array], selection: Selection, floats: str) -> 
     """Find the faults and the shape of every row. `floats` is the dtype that data will take."""
     rows = len(next(iter(columns.values())))
     result = Inspection({}, [], np.zeros(rows, np.int64))
-    weights = {source.columns[0] for source in selection.sources if source.role == "weight"}
     for name in selection.columns:
-        walk = _Walk(columns[name], floats, non_negative=name in weights)
+        array, sources = columns[name], [s for s in selection.sources if name in s.columns]
+        roles = {source.role for source in sources}
+        walk = _Walk(array, floats, non_negative="weight" in roles, as_it_is=roles == {"cell"})
+        if any(source.pad is not None for source in sources):
+            walk.dimensions[0] = np.full(rows, ANY_LENGTH)
         result.faults.update({(name, fault): mask for fault, mask in walk.faults.items()})
         result.dimensions.append(np.array(walk.dimensions, np.int64).reshape(-1, rows).T)
         result.row_bytes += walk.row_bytes
+        if any(_becomes_float(source, columns) for source in sources):
+            result.largest_integers[name] = walk.largest_integer()
     return result
+
+
+def _becomes_float(source: Source, columns: dict[str, pa.Array]) -> bool:
+    kept = all(_stays_integer(columns[name].type, source) for name in source.columns)
+    return source.role in ("input", "label") and not kept
+
+
+def _sizes(array: pa.Array) -> np.ndarray:
+    """About how many bytes each value takes, whatever its type and however it is stored."""
+    if _is_opaque(array.type):
+        return pc.binary_length(array).fill_null(0).to_numpy()
+    if pa.types.is_struct(array.type):
+        return sum(map(_sizes, array.flatten()), np.zeros(len(array), np.int64))
+    if _is_list(array.type) or pa.types.is_map(array.type):
+        ends = np.append(0, np.cumsum(_sizes(array.values)))
+        return np.diff(ends[array.offsets.to_numpy()]) if len(array) else ends[:0]
+    return np.full(len(array), 8)
 
 
 class _Walk:
     """Descends through the list levels of a column, tracking which elements each row owns."""
 
-    def __init__(self, array: pa.Array, floats: str, non_negative: bool) -> None:
+    def __init__(self, array: pa.Array, floats: str, non_negative: bool, as_it_is: bool) -> None:
         self.faults: dict[str, np.ndarray] = {}
         self.dimensions: list[np.ndarray] = []
         self._bounds = np.arange(len(array) + 1)
         self._faulty = np.zeros(len(array), bool)
         self._flag_nulls(array)
-        if _is_opaque(array.type):
-            self.row_bytes = pc.binary_length(array).fill_null(0).to_numpy()
+        self._leaves = array
+        if as_it_is or _is_opaque(array.type):
+            self.row_bytes = _sizes(array)
             return
         vector = array if pa.types.is_struct(array.type) else None
         array = array if vector is None else vector.field("values")
         while _is_list(array.type):
             array = self._descend(array)
             self._flag_nulls(array)
+        self._leaves = array
         if vector is not None:
             sizes = vector.field("size").fill_null(-1).to_numpy()
             self.dimensions[0] = np.where(sizes < 0, self.dimensions[0], sizes)
@@ -98,6 +124,12 @@ class _Walk:
             if non_negative:
                 self._flag("a negative weight", values < 0)
         self.row_bytes = np.diff(self._bounds) * np.dtype(floats).itemsize
+
+    def largest_integer(self) -> int:
+        """In magnitude, or 0 if the column holds no integers."""
+        if not pa.types.is_integer(self._leaves.type):
+            return 0
+        return max(abs(bound or 0) for bound in pc.min_max(self._leaves).as_py().values())
 
     def _descend(self, lists: pa.Array) -> pa.Array:
         offsets = lists.offsets.to_numpy().astype(np.int64) if len(lists) else np.zeros(1, np.int64)
@@ -149,13 +181,13 @@ def pack(
 def input_shapes(packed: pa.Schema, floats: str) -> InputShapes:
     """The shape of one row and the dtype of each input, before any transform."""
     found: InputShapes = {}
-    for field in packed:
-        layout = json.loads((field.metadata or {}).get(b"", "{}"))
+    for column in packed:
+        layout = json.loads((column.metadata or {}).get(b"", "{}"))
         if layout.get("role") == "input":
             shape, dtype = tuple(layout["shape"]), layout.get("dtype", floats)
             if layout["keyword"] in found:
                 shape = (math.prod(found[layout["keyword"]][0]) + math.prod(shape),)
-            dtype = "object" if _is_opaque(field.type) else "int64" if "int" in dtype else dtype
+            dtype = "object" if _is_opaque(column.type) else "int64" if "int" in dtype else dtype
             found[layout["keyword"]] = (shape, dtype)
     return found
 
@@ -164,7 +196,8 @@ def _pack_source(
     source: Source, columns: dict[str, pa.Array], shapes: dict[str, tuple[int, ...]], floats: str
 ) -> Iterator[tuple[pa.Array, dict[str, Any]]]:
     def is_dense(name: str) -> bool:
-        return not (_is_opaque(columns[name].type) or pa.types.is_struct(columns[name].type))
+        kind = columns[name].type
+        return not (source.role == "cell" or _is_opaque(kind) or pa.types.is_struct(kind))
 
     integers = all(_stays_integer(columns[name].type, source) for name in source.columns)
     for dense, run in groupby(source.columns, is_dense):
@@ -174,6 +207,12 @@ def _pack_source(
         names = list(run)
         rows = len(columns[names[0]])
         parts = [_numbers(columns[name], None if integers else floats) for name in names]
+        if source.pad is not None:
+            shape = shapes[names[0]]
+            ends = np.cumsum(columns[names[0]].value_lengths().to_numpy()) * math.prod(shape[1:])
+            lists = pa.ListArray.from_arrays(np.append(0, ends).astype(np.int32), parts[0])
+            yield lists, {"shape": shape, "dtype": parts[0].dtype.name, "pad": source.pad}
+            continue
         parts = [part.reshape(rows, -1) for part in parts]
         values = np.ascontiguousarray(parts[0] if len(parts) == 1 else np.hstack(parts))
         shape = shapes[names[0]] if len(source.columns) == 1 else values.shape[1:]

@@ -7,6 +7,7 @@ cuts each bucket into pieces addressed to a worker and a chunk.
 
 import logging
 import pickle
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ class DataOptions:
     seed: int
     skip_invalid: bool
     has_transform: bool
+    exact_integers: int  # the largest up to which the model's floats hold every integer
 
 
 def by_worker(
@@ -82,6 +84,14 @@ class Dataset:
         self.input_shapes = scan.input_shapes[self._shapes]
         if self.skipped_rows:
             logger.warning("Skipped %d rows of the %s data: %s.", self.skipped_rows, name, faults)
+        for column, largest in scan.largest_integers.items():
+            if largest > options.exact_integers and name == "training":
+                logger.warning(
+                    "Column %r is joined into a tensor of floats, which round its integers above "
+                    "%d (it has %d). If they are ids, give the model each as an argument of its "
+                    "own, with the dict form: features={%r: %r, ...}.",
+                    *(column, options.exact_integers, largest, column, column),
+                )
 
     def pieces(self, workers: int) -> RDD:
         """An RDD of (worker, chunk, blob), for an engine to deliver."""
@@ -95,9 +105,14 @@ def _hashed_batches(df: DataFrame, options: DataOptions) -> RDD:
     # Plain names, since Spark reads a dot as a path into a struct.
     names = [f"c{index}" for index in range(len(df.columns))]
     used = [names[index] for index in indices]
+    # Spark refuses to hash a map, which only `collate_fn` can be given.
+    has_map = {names[i] for i in indices if '"type":"map"' in df.schema[i].dataType.json()}
+    hashed = [
+        F.to_json(F.struct(F.col(name).alias("c"))) if name in has_map else name for name in used
+    ]
     selected = df.toDF(*names).select(
         *(F.col(name).alias(f"u{position}") for position, name in enumerate(used)),
-        F.xxhash64(F.lit(options.seed).cast("long"), *used).alias("hash"),
+        F.xxhash64(F.lit(options.seed).cast("long"), *hashed).alias("hash"),
     )
     return rdds.arrow_batches(selected)
 
@@ -110,6 +125,7 @@ def _bucket(
         columns = dict(zip(options.selection.columns, batch.columns[:-1], strict=True))
         found = inspect(columns, options.selection, options.floats)
         scan.rows += len(batch)
+        scan.largest_integers |= Counter(found.largest_integers)
         scan.faults.update({fault: int(mask.sum()) for fault, mask in found.faults.items()})
         for shapes, rows in found.valid_rows_by_shape():
             scan.total_bytes[shapes] += int(found.row_bytes[rows].sum())

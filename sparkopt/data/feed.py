@@ -30,10 +30,14 @@ def spooled_chunk(spool: Spool, dataset: str, chunk: int) -> pa.RecordBatch | No
     return rows
 
 
-def validation_batches(spool: Spool, chunks: int, rows: int) -> Iterator[pa.RecordBatch]:
-    """In the stored order, so that the same model always gets the very same validation loss."""
+def validation_batches(
+    spool: Spool, chunks: int, training: Order, workers: int
+) -> Iterator[pa.RecordBatch]:
+    """As large as a worker's share of a batch of training, and always in the stored order."""
     stored = (spooled_chunk(spool, "validation", chunk) for chunk in range(chunks))
-    return rebatch((chunk for chunk in stored if chunk is not None), rows)
+    return rebatch(
+        (chunk for chunk in stored if chunk is not None), -(-training.batch_size // workers)
+    )
 
 
 class Feed:

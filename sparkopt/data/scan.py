@@ -36,6 +36,7 @@ class Scan:
     total_bytes: Counter[Shapes] = field(default_factory=Counter)
     buckets: dict[tuple[Shapes, int], Fingerprint] = field(default_factory=dict)
     input_shapes: dict[Shapes, InputShapes] = field(default_factory=dict)
+    largest_integers: Counter[str] = field(default_factory=Counter)
 
     def record(self, shapes: Shapes, bucket: int, fingerprint: Fingerprint) -> None:
         key = (shapes, bucket)
@@ -46,6 +47,7 @@ class Scan:
         self.faults.update(other.faults)
         self.total_bytes.update(other.total_bytes)
         self.input_shapes |= other.input_shapes
+        self.largest_integers |= other.largest_integers
         for (shapes, bucket), fingerprint in other.buckets.items():
             self.record(shapes, bucket, fingerprint)
         return self
@@ -71,7 +73,7 @@ class Scan:
         for column, shape in zip(columns, usual, strict=True):
             if 0 in shape:
                 raise DataError(f"Column {column!r} holds mostly empty arrays; fill or drop it.")
-        return usual, description
+        return usual, "; ".join([description, *_padding_cure(faults)])
 
 
 def describe(faults: Counter[Fault]) -> str:
@@ -82,4 +84,12 @@ def describe(faults: Counter[Fault]) -> str:
 
 
 def invalid_rows(where: str, faults: Counter[Fault]) -> DataError:
-    return DataError(f"In {where}, {describe(faults)}; {_CURE}.")
+    """Skipping is no cure for a column whose arrays simply differ in length."""
+    cures = [_CURE] if any(not fault.startswith(RAGGED) for _, fault in faults) else []
+    return DataError(f"In {where}, {describe(faults)}; {'; '.join(cures + _padding_cure(faults))}.")
+
+
+def _padding_cure(faults: Counter[Fault]) -> list[str]:
+    ragged = [column for column, fault in faults if fault.startswith(RAGGED)]
+    cure = "for arrays of different lengths, pass pad={{{!r}: 0}} or a collate_fn"
+    return [cure.format(column) for column in ragged[:1]]

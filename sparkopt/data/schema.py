@@ -36,7 +36,13 @@ def _check_type(name: str, kind: types.DataType, source: Source, has_transform: 
         leaf = leaf.elementType
     numeric = isinstance(leaf, types.NumericType | types.BooleanType)
     opaque = isinstance(kind, types.BinaryType | types.StringType)
-    if source.role == "weight":
+    if source.role == "cell":
+        return
+    if source.pad is not None and not (numeric and leaf is not kind):
+        cure = "`pad` is for arrays of numbers"
+    elif source.pad is not None and isinstance(leaf, types.IntegralType) and source.pad % 1 != 0:
+        cure = f"pad it with a whole number, not {source.pad}"
+    elif source.role == "weight":
         if numeric and leaf is kind:
             return
         cure = "a weight is one number per row"

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-import numpy as np
 from pyspark import Broadcast, SparkContext
 from torch import Tensor
 
 from sparkopt.cluster.jobs import Jobs
 from sparkopt.data.dataset import Dataset
 from sparkopt.strategies.strategy import Footprint, Placement, Round, Strategy
+from sparkopt.worker.evaluation import Evaluation
 from sparkopt.worker.model import GlobalModel
 from sparkopt.worker.state import LocalState, UpdateState
 from sparkopt.worker.timings import Timings
@@ -39,10 +39,10 @@ class FitContext:
     training: Dataset
     validation: Dataset | None
 
-    def validation_cut(self, workers: int) -> tuple[int, int]:
-        """The validation chunks, and the rows of a batch: as many as a worker trains on."""
+    @property
+    def validation_chunks(self) -> int:
         assert self.validation is not None
-        return self.validation.order.chunks, -(-self.training.order.batch_size // workers)
+        return self.validation.order.chunks
 
 
 class Engine(ABC):
@@ -71,8 +71,8 @@ class Engine(ABC):
         """Each round's result, and where the first worker's time went."""
 
     @abstractmethod
-    def evaluate(self, weights: Round[Tensor] | None) -> dict[str, np.ndarray]:
-        """A [sum, count] over the validation rows, for the loss and for each metric.
+    def evaluate(self, weights: Round[Tensor] | None) -> list[Evaluation]:
+        """What each worker finds on its validation rows.
 
         `weights` gives the weights to evaluate, if they are not the global model's.
         """

@@ -24,7 +24,7 @@ from sparkopt.optim import BMUF, NTASGD
 from sparkopt.optim.names import check_name
 from sparkopt.reporting.result import FitResult
 from sparkopt.trainer import Trainer
-from sparkopt.worker.program import Measure
+from sparkopt.worker.measures import Measure
 
 _OUTPUTS = "sparkopt_outputs"
 _ARGUMENT_OF_PARAM = {
@@ -48,6 +48,7 @@ _ARGUMENT_OF_PARAM = {
 _OTHER_ARGUMENTS = sorted(
     inspect.signature(Trainer).parameters.keys()
     - {"model", "loss", "optimizer", "preconditioner", "on_invalid", *_ARGUMENT_OF_PARAM.values()}
+    - {"pad", "collate_fn"}  # the fitted stage would have no Param to score with them
 )
 
 

@@ -22,7 +22,7 @@ from pyspark.ml.util import (
 )
 
 from sparkopt.errors import CheckpointError
-from sparkopt.worker.program import pack_for_workers
+from sparkopt.worker.pickling import pack_for_workers
 
 FORMAT_VERSION = 1
 

@@ -103,7 +103,10 @@ class Callback:
         """Some steps are done: a block, or about half a second's worth."""
 
     def on_epoch_end(self, record: dict[str, Any]) -> None:
-        """`record` is the epoch's entry in the history. An epoch that is redone comes once."""
+        """`record` is the epoch's entry in the history. An epoch that is redone comes once.
+
+        The model holds the weights that were just validated.
+        """
 
     def on_fit_end(self, result: FitResult) -> None:
         """The model holds its final weights."""

@@ -27,7 +27,7 @@ def save_model(run: RunInfo, folder: Path, example: Any, requirements: list[str]
     mlflow.pytorch.save_model(
         module,
         str(folder),
-        signature=_signature(module, _zeros(run) if example is None else example),
+        signature=_signature(module, run, example),
         # Given outright: to infer them, MLflow would load the model again in another process.
         pip_requirements=[*mlflow.pytorch.get_default_pip_requirements(), *requirements],
         **options,
@@ -49,8 +49,9 @@ def _zeros(run: RunInfo) -> Any:
     return batch.get(None, batch)
 
 
-def _signature(module: nn.Module, example: Any) -> ModelSignature | None:
+def _signature(module: nn.Module, run: RunInfo, example: Any) -> ModelSignature | None:
     try:
+        example = _zeros(run) if example is None else example
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             if isinstance(example, Mapping):
                 outputs = module(**{key: torch.as_tensor(part) for key, part in example.items()})

@@ -41,7 +41,13 @@ class SumAtDriver(NamedTuple):
     terms: Keyed | None = None  # None on all workers, or on none
 
 
-Exchange = Statistics | SumAtOwners | SumByKey | Share | SumAtDriver
+class Collect(NamedTuple):
+    """Take `item` to where the global model is held. Any of the workers may send one, or none."""
+
+    item: Any
+
+
+Exchange = Statistics | SumAtOwners | SumByKey | Share | SumAtDriver | Collect
 Exchanges = Generator[Exchange, Any, None]
 
 
@@ -61,6 +67,9 @@ class Outcome(Protocol):
         """Fill the flat vector `into` from each shard's `Share`, and give the note."""
 
     def sum_at_driver(self) -> SumAtDriver: ...
+
+    def collected(self) -> list[Any]:
+        """The items of every phase's `Collect`, by rank. It follows one of the calls above."""
 
 
 def advance(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sparkopt.optim.blocks import BlockFilter, is_averaged
 from sparkopt.strategies.exchanges import (
+    Collect,
     Exchanges,
     Outcome,
     SumAtDriver,
@@ -21,9 +22,9 @@ from sparkopt.strategies.exchanges import (
 from sparkopt.strategies.strategy import (
     Footprint,
     Holder,
-    Loss,
     Placement,
     ReplicaPhase,
+    Report,
     Round,
     Strategy,
     Worker,
@@ -48,10 +49,9 @@ class _FilteredModel(GlobalModel):
     def for_replicas(self) -> Self:
         return replace(self, velocity=torch.empty(0))
 
-    def beside(self, replica: Replica) -> Self:
-        # Not the replica's own weights, which the local steps move.
-        weights, velocity = self.weights.to(replica.device), self.velocity.to(replica.device)
-        return replace(super().beside(replica), weights=weights, velocity=velocity)
+    def beside(self, weights: Tensor) -> Self:
+        own = torch.empty_like(weights)  # not the replica's, which the local steps move
+        return replace(super().beside(own), velocity=self.velocity.to(weights.device))
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class _Watched(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Block(Round[Loss]):
+class Block(Round[Report]):
     """Local steps, then the filtered move to the workers' mean weights."""
 
     steps: Sequence[Step]
@@ -122,17 +122,19 @@ class Block(Round[Loss]):
     def train(self, worker: Worker) -> Exchanges:
         """Step alone, then send this worker's term of the mean, weighted by its rows."""
         replica, shard = worker.replica, _inner_optimizer(worker)
-        seen = 0
+        seen, wide = 0, shard.plan.layout.exchange_dtype
         count: Tensor | float = 0.0
         watched: list[_Watched] = []
         for step in self.steps:
             if (rows := worker.rows_of(step.batch)) is None:
                 continue
-            loss, counted = replica.backward(rows, step, worker.rank, None, shard.loss_scale)
+            loss, counted = replica.backward(
+                rows, step, worker.rank, shard.loss_scale, synchronous=False
+            )
             seen, count = seen + len(rows), count + counted
             gradients = replica.gradients()
             probed = {} if shard.plan.scales_loss else gradients  # where overflow is routine
-            sums = (gradient.sum(dtype=replica.message.dtype) for gradient in probed.values())
+            sums = (gradient.sum(dtype=wide) for gradient in probed.values())
             values = torch.stack([loss.to(replica.device), *sums])
             watched.append(_Watched(step.number, list(probed), values))
             advance(shard.update(gradients, step), alone)
@@ -145,13 +147,15 @@ class Block(Round[Loss]):
             shard.load_optimizer_state(self.next_state)
         share = seen / sum(step.batch.rows for step in self.steps)
         share = float(worker.rank == 0) if self.warm_up else share
-        losses = [replica.message.new_zeros(()), *(entry.values[0] for entry in watched)]
-        yield SumAtDriver(
-            replica.weights_message(torch.stack(losses).sum(), count, share),
-            _state_terms(shard.state().optimizer, share) if self.averages_state else None,
-        )
+        losses = [replica.weights.new_zeros((), dtype=wide), *(own.values[0] for own in watched)]
+        loss = torch.stack(losses).sum()
+        vector, remark = replica.weights_message(loss, count, share, self.steps[-1])
+        if remark:
+            yield Collect(remark)
+        terms = _state_terms(shard.state().optimizer, share) if self.averages_state else None
+        yield SumAtDriver(vector, terms)
 
-    def conclude(self, plan: Plan, model: _FilteredModel, outcome: Outcome) -> Loss:
+    def conclude(self, plan: Plan, model: _FilteredModel, outcome: Outcome) -> Report:
         total, state_totals = outcome.sum_at_driver()
         mean, tail = total[: plan.layout.size], total[plan.layout.size :]
         if not math.isfinite(mean.sum()):
@@ -163,10 +167,8 @@ class Block(Round[Loss]):
             start = model.weights.to(mean.dtype)  # a copy only of weights in half precision
             self.block_filter.apply(start, mean, model.velocity)
             model.weights.copy_(start)
-        summary = Summary(tail, len(plan.layout.shapes))
-        model.absorb(summary)
         model.state_totals = state_totals or {}
-        return Loss(summary.loss, summary.count)
+        return Report.absorbing(Summary(tail, len(plan.layout.shapes)), model, outcome)
 
 
 class _MeanEvaluationWeights(Round[Tensor]):
@@ -177,7 +179,7 @@ class _MeanEvaluationWeights(Round[Tensor]):
 
     def send(self, workers: int, worker: Worker) -> Exchanges:
         weights = _inner_optimizer(worker).evaluation_weights()
-        yield SumAtDriver(weights.to(worker.replica.message.dtype) / workers)
+        yield SumAtDriver(weights.to(worker.replica.plan.layout.exchange_dtype) / workers)
 
     def conclude(self, plan: Plan, model: GlobalModel, outcome: Outcome) -> Tensor:
         return outcome.sum_at_driver().vector.to(plan.layout.dtype)

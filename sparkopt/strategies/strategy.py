@@ -7,7 +7,7 @@ arguments, so an engine may keep those in a process, or store and restore them a
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import pyarrow as pa
@@ -15,11 +15,13 @@ from torch import Tensor
 
 from sparkopt.data.order import BatchAddress
 from sparkopt.strategies.exchanges import Exchanges, Inbox, Outcome
+from sparkopt.worker.measures import mixed_units
 from sparkopt.worker.model import GlobalModel
 from sparkopt.worker.plan import Plan
 from sparkopt.worker.replica import Replica
 from sparkopt.worker.shard import Shard
 from sparkopt.worker.state import LocalState, State, UpdateState
+from sparkopt.worker.summary import Remark, Summary
 
 Result = TypeVar("Result", covariant=True)
 
@@ -67,11 +69,21 @@ class Round(ABC, Generic[Result]):
         """Bring the global model up to date. This runs wherever a copy of it is held."""
 
 
-class Loss(NamedTuple):
-    """The result of a round of training: the loss summed over all workers, and its count."""
+class Report(NamedTuple):
+    """The result of a round of training."""
 
-    total: float
-    counted: float
+    loss: float  # summed over all workers
+    counted: float  # the loss's count
+    remarks: Sequence[Remark]
+
+    @classmethod
+    def absorbing(cls, summary: Summary, model: GlobalModel, outcome: Outcome) -> "Report":
+        """Bring the model's untrained state up to date, and report the rest."""
+        remarks = outcome.collected() if summary.has_remarks else []
+        model.absorb(summary.drift, remarks)
+        if summary.mixes_units:
+            remarks = [*remarks, Remark(0.0, notices=[mixed_units("loss")])]
+        return cls(summary.loss, summary.count, [replace(own, changes={}) for own in remarks])
 
 
 class Placement(NamedTuple):

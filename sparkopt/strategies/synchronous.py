@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparkopt.strategies.exchanges import Exchanges, Inbox, Outcome, Share, SumAtOwners
+from sparkopt.strategies.exchanges import Collect, Exchanges, Inbox, Outcome, Share, SumAtOwners
 from sparkopt.strategies.strategy import (
     Footprint,
     Holder,
-    Loss,
     Placement,
     ReplicaPhase,
+    Report,
     Round,
     ShardPhase,
     Strategy,
@@ -59,13 +59,13 @@ class Synchronous(Strategy):
         return range(self.plan.workers if self.plan.sharded else 1)
 
 
-class _Report(NamedTuple):
+class _Note(NamedTuple):
     summary: Summary
     loss_scale: float
 
 
 @dataclass(frozen=True)
-class SynchronousStep(Round[Loss]):
+class SynchronousStep(Round[Report]):
     """One update from one global batch. A worker with no rows in it sends zeros."""
 
     step: Step
@@ -87,10 +87,18 @@ class SynchronousStep(Round[Loss]):
         step, replica = self.step, worker.replica
         rows = worker.rows_of(step.batch)
         loss, count = replica.backward(
-            rows, step, worker.rank, step.batch.rows, worker.model.loss_scale, before_pass
+            rows,
+            step,
+            worker.rank,
+            worker.model.loss_scale,
+            synchronous=True,
+            before_pass=before_pass,
         )
         share = 0 if rows is None else len(rows) / step.batch.rows
-        yield SumAtOwners(replica.gradient_message(loss, count, share))
+        vector, remark = replica.gradient_message(loss, count, share, step)
+        if remark:
+            yield Collect(remark)
+        yield SumAtOwners(vector)
 
     def update(
         self,
@@ -111,12 +119,11 @@ class SynchronousStep(Round[Loss]):
         if suspect or not math.isfinite(summary.loss):
             check_finite(step.number, summary.loss, peaks(gradients))
         yield from shard.update(gradients, step, precondition)
-        yield Share(shard.weights, _Report(summary, shard.loss_scale))
+        yield Share(shard.weights, _Note(summary, shard.loss_scale))
 
-    def conclude(self, plan: Plan, model: GlobalModel, outcome: Outcome) -> Loss:
+    def conclude(self, plan: Plan, model: GlobalModel, outcome: Outcome) -> Report:
         summary, model.loss_scale = outcome.gather(into=model.weights)
-        model.absorb(summary)
-        return Loss(summary.loss, summary.count)
+        return Report.absorbing(summary, model, outcome)
 
 
 class _ShareEvaluationWeights(Round[Tensor]):

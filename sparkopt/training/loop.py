@@ -17,10 +17,17 @@ from torch import Tensor
 
 from sparkopt.data.order import BatchAddress
 from sparkopt.engines.engine import Engine, FitContext
-from sparkopt.errors import NonFiniteError, SparkOptError, WorkerLostError
+from sparkopt.errors import (
+    CheckpointError,
+    DataError,
+    NonFiniteError,
+    SparkOptError,
+    WorkerLostError,
+)
 from sparkopt.reporting.callback import Callback, RunInfo
 from sparkopt.reporting.result import FitResult
-from sparkopt.strategies.strategy import Round
+from sparkopt.strategies.strategy import Round, Strategy
+from sparkopt.training.notices import notices
 from sparkopt.training.objects import UserObjects
 from sparkopt.training.options import TrainerOptions
 from sparkopt.training.pace import Pace
@@ -28,6 +35,7 @@ from sparkopt.training.position import Position
 from sparkopt.training.reporter import Reporter
 from sparkopt.training.schedules import Schedules
 from sparkopt.training.snapshots import Snapshots
+from sparkopt.worker import evaluation
 from sparkopt.worker.optimizer_spec import group_options
 from sparkopt.worker.plan import Step
 from sparkopt.worker.state import State
@@ -64,13 +72,15 @@ class Loop:
         self._batches_of = lru_cache(maxsize=1)(self._order.batches)
         self._reporter = Reporter(callbacks, self._describe())
         self._pace = Pace()
-        self._recoveries = 0
+        self._recoveries = self._failed_in_validation = 0
         self._hinted = False
+        self._unsaved: CheckpointError | None = None
 
     def run(self) -> FitResult:
         try:
             try:
                 self._reporter.start()
+                self._reporter.warn(notices(self._objects, self._strategy().plan))
                 self._train_through_losses()
             except BaseException:
                 with suppress(SparkOptError):
@@ -81,6 +91,11 @@ class Loop:
         except BaseException as error:
             self._reporter.error(error)
             raise
+        if self._unsaved is not None:
+            raise CheckpointError(
+                "Training has finished, and the model holds its final weights, but the last "
+                f"checkpoint was not written; save the model yourself. {self._unsaved}"
+            ) from self._unsaved
         return result
 
     def _train_through_losses(self) -> None:
@@ -108,7 +123,7 @@ class Loop:
                 )
 
     def _attempt(self, state: State) -> None:
-        strategy = self._options.strategy(self._objects, self._workers)
+        strategy = self._strategy()
         with closing(self._options.engine_class(self._fit, strategy)) as engine:
             with self._timings.of("startup"):
                 engine.start(strategy.place(state))
@@ -118,13 +133,31 @@ class Loop:
                     self._end_epoch(engine)
                 if self._snapshots.due and not self._finished():
                     with self._timings.of("checkpoints"):
-                        began_at = time.monotonic()
-                        self._snapshots.take(self.position, strategy.collect(engine), began_at)
+                        self._take_snapshot(engine)
             with self._timings.of("checkpoints"):
-                began_at, state = time.monotonic(), strategy.collect(engine)
-                if self._options.checkpoint_dir is not None:
-                    self._snapshots.take(self.position, state, began_at)
-                self._objects.adopt(state)
+                self._bring_back(engine)
+
+    def _take_snapshot(self, engine: Engine) -> None:
+        """One that cannot be written costs no training, and the next is tried when it is due."""
+        began_at = time.monotonic()
+        try:
+            self._snapshots.take(self.position, engine.strategy.collect(engine), began_at)
+        except CheckpointError as error:
+            self._reporter.warn(
+                [f"Training goes on, and will try again to take a snapshot. {error}"]
+            )
+
+    def _bring_back(self, engine: Engine) -> None:
+        began_at, state = time.monotonic(), engine.strategy.collect(engine)
+        if self._options.checkpoint_dir is not None:
+            try:
+                self._snapshots.take(self.position, state, began_at)
+            except CheckpointError as error:
+                self._unsaved = error
+        self._objects.adopt(state)
+
+    def _strategy(self) -> Strategy:
+        return self._options.strategy(self._objects, self._workers)
 
     def _finished(self) -> bool:
         history, stopping = self.position.history, self._options.early_stopping
@@ -137,15 +170,16 @@ class Loop:
         first = position.epoch_steps
         batches = self._batches_of(position.epochs)[first : first + length]
         steps = [self._next_step(batch) for batch in batches]
-        losses, timings = engine.run(self._objects.rounds(engine.plan, steps))
+        reports, timings = engine.run(self._objects.rounds(engine.plan, steps))
 
         seconds = time.monotonic() - began_at
         timings.count("scheduling", max(seconds - timings.total, 0.0))
         self._timings.add(timings)
         self._pace.record(len(steps), seconds)
-        position.loss += sum(loss.total for loss in losses)
-        position.count += sum(loss.counted for loss in losses)
-        position.rows += sum(batch.rows for batch in batches)
+        position.loss += sum(report.loss for report in reports)
+        position.count += sum(report.counted for report in reports)
+        skipped = self._reporter.remarks(own for report in reports for own in report.remarks)
+        position.rows += sum(batch.rows for batch in batches) - skipped
         position.seconds += seconds
         self._reporter.progress(position, self._pace.step_seconds)
         self._hint_once()
@@ -156,11 +190,13 @@ class Loop:
         position.steps += 1
         position.epoch_steps += 1
         self._schedules.after_step()
-        return Step(position.steps, batch, options)
+        return Step(position.steps, batch, options, position.epoch_steps == self._order.steps)
 
     def _end_epoch(self, engine: Engine) -> None:
         position, objects = self.position, self._objects
         objects.end_epoch()
+        if not position.rows:
+            raise DataError("Every training row was skipped; see the warning above for the first.")
         record: dict[str, Any] = {
             "epoch": len(position.history) + 1,
             "step": position.steps,
@@ -179,6 +215,8 @@ class Loop:
                 position.chosen = _tensors(engine, weights) if ends_with_them else None
             elif stopping.best_epoch(position.history) == record["epoch"]:
                 position.chosen = _tensors(engine, weights)
+        if self._reporter.shows_model:
+            objects.load_tensors(_tensors(engine, weights))
         if objects.averager is not None:
             record["averaging"] = objects.averager.observe(record["val_loss"])
         self._schedules.after_epoch(record)
@@ -188,17 +226,16 @@ class Loop:
     def _validate(self, engine: Engine, weights: Round[Tensor] | None) -> dict[str, Any]:
         if self._fit.validation is None:
             return {}
-        totals = engine.evaluate(weights)
-        means = {
-            f"val_{name}": float(total / count) if count else math.nan
-            for name, (total, count) in sorted(totals.items(), key=lambda item: item[0] != "loss")
-        }
+        evaluations = engine.evaluate(weights)
+        self._failed_in_validation = self._reporter.remarks(own.remark for own in evaluations)
+        self._reporter.warn(evaluation.notices(evaluations))
+        means = {f"val_{name}": value for name, value in evaluation.figures(evaluations).items()}
         if not math.isfinite(means["val_loss"]):
             raise NonFiniteError(
                 f"After step {self.position.steps} the validation loss is {means['val_loss']}; "
                 "lower the learning rate, or check the validation rows and their weights."
             )
-        return means | {"val_rows": self._fit.validation.order.rows}
+        return means | {"val_rows": self._fit.validation.order.rows - self._failed_in_validation}
 
     def _fall_back(self) -> None:
         """Leave the user's objects at the last snapshot, consistent with each other."""
@@ -206,19 +243,27 @@ class Loop:
         self._objects.adopt(state)
 
     def _conclude(self) -> FitResult:
-        position, objects, fit = self.position, self._objects, self._fit
-        if objects.averager is not None:
-            objects.averager.average()
-        objects.load_tensors(position.chosen or {})
+        position, objects = self.position, self._objects
+        objects.end_fit()
+        if position.chosen:
+            objects.load_tensors(position.chosen)
         stopping = self._options.early_stopping
         return FitResult(
             history=position.copy().history,
             timings={activity: self._timings.seconds[activity] for activity in _ACTIVITIES},
-            skipped_rows=sum(data.skipped_rows for data in (fit.training, fit.validation) if data),
+            skipped_rows=self._skipped_rows(),
             recoveries=self._recoveries,
             best_epoch=stopping.best_epoch(position.history) if stopping else None,
             workers=self._workers,
         )
+
+    def _skipped_rows(self) -> int:
+        """Those found invalid at the start, and those that raised in the last epoch."""
+        training, validation = self._fit.training, self._fit.validation
+        failed = (
+            training.order.rows - self.position.history[-1]["rows"] + self._failed_in_validation
+        )
+        return training.skipped_rows + (validation.skipped_rows if validation else 0) + failed
 
     def _describe(self) -> RunInfo:
         parameters = vars(self._options) | {"num_workers": self._workers, "epochs": self._epochs}
@@ -244,7 +289,7 @@ class Loop:
             )
 
 
-def _tensors(engine: Engine, weights: Round[Tensor] | None) -> dict[str, Tensor]:
+def _tensors(engine: Engine, weights: Round[Tensor] | None) -> dict[str, Any]:
     """The model's tensors by name, with the weights that the round gives if there is one."""
     model = engine.model()
     if weights is not None:

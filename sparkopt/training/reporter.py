@@ -1,11 +1,15 @@
-"""Telling the callbacks how a fit is going."""
+"""Telling the callbacks, and the log, how a fit is going."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from sparkopt.reporting.callback import Callback, Progress, RunInfo
 from sparkopt.reporting.result import FitResult
 from sparkopt.training.position import Position
+from sparkopt.worker.summary import Remark
+
+logger = logging.getLogger("sparkopt")
 
 
 class Reporter:
@@ -15,6 +19,31 @@ class Reporter:
         self._callbacks, self._run = callbacks, run
         self._started: list[Callback] = []
         self._reported_epochs = len(run.history)
+        self._said: set[str] = set()
+
+    @property
+    def shows_model(self) -> bool:
+        """Whether code of the user's runs at an epoch's end, and so may look at the model."""
+        modules = (getattr(c.on_epoch_end, "__module__", "") or "" for c in self._callbacks)
+        return any(not module.startswith("sparkopt.") for module in modules)
+
+    def warn(self, notices: Iterable[str]) -> None:
+        """Each notice is logged once in a fit, however many workers and steps repeat it."""
+        for notice in notices:
+            if notice not in self._said:
+                self._said.add(notice)
+                logger.warning("%s", notice)
+
+    def remarks(self, remarks: Iterable[Remark]) -> int:
+        """Log what the workers had to say, and give the number of rows that they skipped."""
+        skipped = 0
+        for remark in remarks:
+            self.warn(remark.notices)
+            skipped += remark.skipped_rows
+            if remark.skipped_rows and "skipping" not in self._said:
+                self._said.add("skipping")
+                logger.warning("Skipping the rows that raise, such as %s.", remark.why_skipped)
+        return skipped
 
     def start(self) -> None:
         for callback in self._callbacks:

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from sparkopt.checkpoint import tensor_tree
 from sparkopt.optim import KFAC, KFACScheduler
 from sparkopt.training.position import Position
-from sparkopt.worker.optimizer_spec import group_options, set_group_options
+from sparkopt.worker.optimizer_spec import GroupOptions, group_options, set_group_options
 
 Factory = Callable[[Optimizer, int, int], Any]
 
@@ -54,6 +54,12 @@ class Schedules:
             if not isinstance(scheduler, ReduceLROnPlateau):
                 for _ in range(steps_done if self._by_step(scheduler) else position.epochs):
                     scheduler.step()
+
+    def leave_alone(self, own_options: GroupOptions) -> None:
+        """Keep a later replay from resetting what the optimizer itself counts in its groups."""
+        for first, own in zip(self._first_options, own_options, strict=False):
+            for key in own.keys() - {"lr"}:
+                first.pop(key, None)
 
     def after_step(self) -> None:
         for scheduler in filter(self._by_step, self._all):

@@ -5,6 +5,8 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from sparkopt.checkpoint.store import Checkpoint, Checkpoints
 from sparkopt.data.dataset import SAVE_FIRST
 from sparkopt.engines.engine import FitContext
@@ -13,6 +15,7 @@ from sparkopt.training.objects import UserObjects
 from sparkopt.training.options import TrainerOptions
 from sparkopt.training.position import Position
 from sparkopt.training.schedules import Schedules
+from sparkopt.worker.optimizer_spec import group_options
 from sparkopt.worker.state import State
 
 logger = logging.getLogger("sparkopt")
@@ -32,7 +35,7 @@ class Snapshots:
         schedules: Schedules,
     ) -> None:
         """Finds the newest checkpoint, and refuses it if it is of another run."""
-        self._store, self._options = store, options
+        self._store, self.options = store, options  # with a resumed run's own clipping
         self._objects, self._schedules = objects, schedules
         stopping = options.early_stopping
         self._identity: dict[str, Any] = objects.identity() | {
@@ -43,12 +46,16 @@ class Snapshots:
             "early stopping": stopping and (stopping.monitor, stopping.mode, stopping.min_delta),
         }
         self._found = store.newest()
+        self._first_hyperparameters = objects.wrapper_options() | _clipping(options)
         if self._found is not None:
-            self._check_identity(self._found.run["identity"])
+            run, stored = self._found.run, self._found.state.tensors
+            self._check_identity(run["identity"], stored)
             # Now, because they reach the workers inside the pickled model.
-            stored = self._found.state.tensors
-            objects.load_tensors({name: stored.pop(name) for name in objects.frozen()})
-        store.check_writable()
+            with objects.in_training_modes():
+                for name, value in self._pop_unmoved(self._found).items():
+                    objects.named.set(name, value)
+            self.options = replace(options, **run.get("clipping", {}))
+        store.claim()
 
     def begin(self, position: Position, fit: FitContext, epochs: int) -> Position:
         """Resume from the newest checkpoint if there is one, and remember the start."""
@@ -67,11 +74,11 @@ class Snapshots:
             if not position.steps:
                 self._warn_of_overrides(found.run)
             position = self._load(found.run)
+            self._first_hyperparameters |= found.run.get("first_hyperparameters", {})
             logger.warning("Resuming from step %d of %s.", position.steps, self._store.folder)
         total = position.earlier_epochs + max(epochs, len(position.history))
         self._schedules.prepare(fit.training.order.steps, total, position)
         self._start = Checkpoint(self._run(position), found.state if found else objects.state())
-        self.saved_steps = self._first_steps = position.steps
         self._found = None
         self._wait(cost=0.0)
         return position
@@ -85,22 +92,31 @@ class Snapshots:
         return time.monotonic() >= self._due_at
 
     def take(self, position: Position, state: State, began_at: float) -> None:
-        whole = replace(state, tensors=state.tensors | self._objects.frozen())
-        self._store.write(position.steps, Checkpoint(self._run(position), whole))
-        self.saved_steps = position.steps
-        self._wait(cost=time.monotonic() - began_at)
+        try:
+            with self._objects.in_training_modes():
+                frozen = self._objects.frozen()
+                moved = [name for name in frozen if name in state.tensors]
+                whole = replace(state, tensors=frozen | state.tensors)
+                run = self._run(position) | {"moved": moved}
+                self._store.write(position.steps, Checkpoint(run, whole))
+        finally:
+            self._wait(cost=time.monotonic() - began_at)
 
     def go_back(self) -> tuple[Position, State]:
-        """Put the driver's side back to the last snapshot, and give the engine's side."""
-        newest = self._store.newest() if self.saved_steps > self._first_steps else None
-        if newest is None or newest.run["position"]["steps"] <= self._first_steps:
-            newest = self._start
-        for name in self._objects.frozen():
-            newest.state.tensors.pop(name, None)
+        """Put the driver's side back to this fit's last snapshot, and give the engine's side."""
+        newest = self._store.newest(own=True)
+        if newest is not None:
+            self._pop_unmoved(newest)
+        newest = newest or self._start
         return self._load(newest.run), newest.state
 
+    def _pop_unmoved(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
+        """Take out the frozen parameters that training has left alone."""
+        moved, tensors = checkpoint.run.get("moved", ()), checkpoint.state.tensors
+        return {name: tensors.pop(name) for name in self._objects.frozen() if name not in moved}
+
     def _wait(self, cost: float) -> None:
-        interval = self._options.checkpoint_interval
+        interval = self.options.checkpoint_interval
         if interval is None:
             interval = max(_SHORTEST_INTERVAL, _INTERVAL_PER_COST * cost)
         self._due_at = time.monotonic() + interval
@@ -111,6 +127,8 @@ class Snapshots:
             "position": vars(position.copy()),
             "schedules": self._schedules.state_dict(),
             "counters": self._objects.counters(),
+            "clipping": _clipping(self.options),
+            "first_hyperparameters": self._first_hyperparameters,
         }
 
     def _load(self, run: dict[str, Any]) -> Position:
@@ -119,18 +137,33 @@ class Snapshots:
         return Position(**run["position"]).copy()
 
     def _warn_of_overrides(self, run: dict[str, Any]) -> None:
-        given, stored = self._objects.counters()["options"], run["schedules"]["first_options"]
-        for ours, theirs in zip(given, stored, strict=True):
-            if changed := [key for key in ours if key in theirs and ours[key] != theirs[key]]:
+        """Against the values at the run's start, which its schedulers have since moved."""
+        groups = zip(
+            group_options(self._objects.optimizer), run["schedules"]["first_options"], strict=True
+        )
+        others = self._first_hyperparameters, run.get("first_hyperparameters", {})
+        for whose, pairs in {"the optimizer's": groups, "the one given": [others]}.items():
+            changed = {
+                key: theirs[key]
+                for ours, theirs in pairs
+                for key in ours
+                if key in theirs and ours[key] != theirs[key] and key != "kfac_lr"
+            }
+            if changed:
                 logger.warning(
-                    "The checkpoint's %s replaces the optimizer's; to change it, use another "
-                    "checkpoint_dir.",
+                    "The checkpoint's %s replaces %s, so the run goes on with %s; to change that, "
+                    "use another checkpoint_dir.",
                     " and ".join(changed),
+                    whose,
+                    ", ".join(f"{key}={value!r}" for key, value in changed.items()),
                 )
-                return
 
-    def _check_identity(self, saved: dict[str, Any]) -> None:
-        stored, ours = saved["shapes"], self._identity["shapes"]
+    def _check_identity(self, saved: dict[str, Any], tensors: dict[str, Any]) -> None:
+        stored, ours = dict(saved["shapes"]), self._identity["shapes"]
+        for name in ours.keys() & tensors.keys():
+            # A buffer that training made or reshaped fits both a fresh model and a trained one.
+            if ours[name] == list(getattr(tensors[name], "shape", ())):
+                stored[name] = ours[name]
         differences = [
             f"its {name!r} is {stored.get(name, 'absent')}, the model's {ours.get(name, 'absent')}"
             for name in stored | ours
@@ -138,10 +171,14 @@ class Snapshots:
         ] or [
             f"its {key} is {saved.get(key)!r:.200}, not {value!r:.200}"
             for key, value in self._identity.items()
-            if saved.get(key) != value
+            if key != "shapes" and saved.get(key) != value
         ]
         if differences:
             raise CheckpointError(
                 f"The checkpoint in {self._store.folder} is of another run: "
                 f"{'; '.join(differences[:3])}. Undo the change, or use another checkpoint_dir."
             )
+
+
+def _clipping(options: TrainerOptions) -> dict[str, float | None]:
+    return {"clip_grad_norm": options.clip_grad_norm, "clip_grad_value": options.clip_grad_value}

@@ -1,6 +1,7 @@
 """The user's objects when BMUF or K-FAC wraps the optimizer, and the choice among the three."""
 
 import inspect
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -14,31 +15,37 @@ from sparkopt.optim.blocks import BlockClock
 from sparkopt.optim.kfac import assign_factors
 from sparkopt.strategies.curvature import Preconditioned, PreconditionedStep
 from sparkopt.strategies.local_steps import Block, LocalSteps
-from sparkopt.strategies.strategy import Loss, Round, Strategy
+from sparkopt.strategies.strategy import Report, Round, Strategy
 from sparkopt.training.objects import UserObjects
 from sparkopt.worker.layout import Cut
 from sparkopt.worker.optimizer_spec import group_options, set_group_options
 from sparkopt.worker.plan import Plan, Step
+from sparkopt.worker.program import Program
 from sparkopt.worker.state import RecorderState, State, UpdateState, on_device
 
+logger = logging.getLogger("sparkopt")
 
-def user_objects(model: Any, optimizer: Any, preconditioner: Any) -> UserObjects:
+_FILTER_OPTIONS = ("block_momentum", "block_lr", "variant", "average_state")
+_CLOCK_OPTIONS = ("sync_iter", "warmup_iterations")
+
+
+def user_objects(program: Program, optimizer: Any, preconditioner: Any) -> UserObjects:
     """Check that the three arguments of `Trainer` go together, and wrap them."""
-    if not isinstance(model, nn.Module):
+    if not isinstance(model := program.model, nn.Module):
         raise ValueError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     _check_optimizer(optimizer.optimizer if isinstance(optimizer, BMUF) else optimizer)
     if preconditioner is not None:
         _check_preconditioner(model, optimizer, preconditioner)
     if isinstance(optimizer, BMUF):
-        return BMUFObjects(model, optimizer)
+        return BMUFObjects(program, optimizer)
     if any(getattr(module, "max_norm", None) for module in model.modules()):
         raise ValueError(
             "an embedding with max_norm changes its weights in the forward pass, differently on "
             "each worker: normalise its output instead"
         )
     if preconditioner is not None:
-        return KFACObjects(model, optimizer, preconditioner)
-    return UserObjects(model, optimizer)
+        return KFACObjects(program, optimizer, preconditioner)
+    return UserObjects(program, optimizer)
 
 
 class BMUFObjects(UserObjects):
@@ -46,9 +53,10 @@ class BMUFObjects(UserObjects):
 
     faster_on_rdd = "a larger sync_iter"
 
-    def __init__(self, model: nn.Module, bmuf: BMUF) -> None:
-        super().__init__(model, bmuf.optimizer)
+    def __init__(self, program: Program, bmuf: BMUF) -> None:
+        super().__init__(program, bmuf.optimizer)
         self.bmuf = bmuf
+        self.optimizers.append(bmuf)
 
     def cut(self, workers: int, sharded: bool | None) -> Cut:
         return self.layout.uncut(workers)
@@ -59,7 +67,7 @@ class BMUFObjects(UserObjects):
     def steps_to_sync(self) -> int:
         return self.bmuf.clock.steps_to_sync()
 
-    def rounds(self, plan: Plan, steps: Sequence[Step]) -> Sequence[Round[Loss]]:
+    def rounds(self, plan: Plan, steps: Sequence[Step]) -> Sequence[Round[Report]]:
         bmuf, clock = self.bmuf, self.bmuf.clock
         clock.advance(len(steps))
         restarts = clock.ends_warmup and not bmuf.average_state
@@ -78,10 +86,9 @@ class BMUFObjects(UserObjects):
     def algorithm(self) -> str:
         return f"{type(self.bmuf).__name__} + {super().algorithm}"
 
-    def hyperparameters(self) -> dict[str, Any]:
-        names = ("block_momentum", "block_lr", "variant", "average_state")
-        own = {name: getattr(self.bmuf, name) for name in names}
-        return super().hyperparameters() | own | {"sync_iter": self.bmuf.clock.sync_iter}
+    def wrapper_options(self) -> dict[str, Any]:
+        clock = {name: getattr(self.bmuf.clock, name) for name in _CLOCK_OPTIONS}
+        return self._filter_options() | clock
 
     def state(self) -> State:
         plain, moved = super().state(), self._by_name(self.bmuf.velocity)
@@ -100,19 +107,36 @@ class BMUFObjects(UserObjects):
         self.bmuf.rebase()
 
     def counters(self) -> dict[str, Any]:
-        return super().counters() | {"clock": asdict(self.bmuf.clock)}
+        return super().counters() | {
+            "clock": asdict(self.bmuf.clock),
+            "filter": self._filter_options(),
+        }
 
     def load_counters(self, counters: Mapping[str, Any]) -> None:
         super().load_counters(counters)
-        self.bmuf.clock = BlockClock(**counters["clock"])
+        given, self.bmuf.clock = self.bmuf.clock, BlockClock(**counters["clock"])
+        if "filter" in counters:
+            vars(self.bmuf).update(counters["filter"])
+        elif given.sync_iter != self.bmuf.clock.sync_iter:
+            # Format 1 has no filter, so the only set of options known to belong together is ours.
+            logger.warning(
+                "The checkpoint was trained with sync_iter=%d, and goes on with the BMUF given.",
+                self.bmuf.clock.sync_iter,
+            )
+            self.bmuf.clock.sync_iter = given.sync_iter
+            self.bmuf.clock.restart()
+
+    def _filter_options(self) -> dict[str, Any]:
+        return {name: getattr(self.bmuf, name) for name in _FILTER_OPTIONS}
 
 
 class KFACObjects(UserObjects):
     """K-FAC's options and step count stay on the driver, and its curvature goes to the shards."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, kfac: KFAC) -> None:
-        super().__init__(model, optimizer)
+    def __init__(self, program: Program, optimizer: Optimizer, kfac: KFAC) -> None:
+        super().__init__(program, optimizer)
         self.kfac = kfac
+        self.optimizers.append(kfac)
         self._layers = tuple(layer for layer in kfac.layers if layer.weight in self.layout.shapes)
 
     def cut(self, workers: int, sharded: bool | None) -> Cut:
@@ -123,7 +147,7 @@ class KFACObjects(UserObjects):
         owners = assign_factors(self._layers, plan.workers, options.distribute_layer_factors)
         return Preconditioned(plan, self._layers, owners, options.sparse)
 
-    def rounds(self, plan: Plan, steps: Sequence[Step]) -> Sequence[Round[Loss]]:
+    def rounds(self, plan: Plan, steps: Sequence[Step]) -> Sequence[Round[Report]]:
         rounds = []
         for step in steps:
             self.kfac.param_groups[0]["lr"] = step.options[0]["lr"]
@@ -138,9 +162,8 @@ class KFACObjects(UserObjects):
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"K-FAC method": self.kfac.options().method}
 
-    def hyperparameters(self) -> dict[str, Any]:
-        own = {f"kfac_{key}": value for key, value in group_options(self.kfac)[0].items()}
-        return super().hyperparameters() | own
+    def wrapper_options(self) -> dict[str, Any]:
+        return {f"kfac_{key}": value for key, value in group_options(self.kfac)[0].items()}
 
     def state_bytes(self) -> int:
         factors = sum(size**2 for layer in self._layers for size in layer.factor_sizes.values())

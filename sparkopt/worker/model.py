@@ -1,44 +1,136 @@
-"""The model that all workers agree on between two rounds."""
+"""The model that all workers agree on between two rounds, and how their changes to it merge."""
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
+import torch
 from torch import Tensor
 
+from sparkopt.errors import WorkerError
 from sparkopt.worker.layout import Layout
-from sparkopt.worker.summary import Summary
+from sparkopt.worker.named_state import detached, is_extra_state, same
+from sparkopt.worker.summary import UNSHARED, Remark
 
-if TYPE_CHECKING:
-    from sparkopt.worker.replica import Replica
+_LARGEST_DRIFTING = 1e6  # beside a larger value, such as a sentinel, a change is lost to rounding
 
 
 @dataclass
 class GlobalModel:
-    """The rdd engine holds it on the driver. On the barrier engine each worker has a copy."""
+    """The rdd engine holds it on the driver. On the barrier engine each worker has a copy.
+
+    Beside the trained weights it has all that the forward pass changes. Ordinary floating `buffers`
+    move by the workers' mean drift, which is summed with their gradients. The `extras`, such as
+    integers, sentinels and a module's extra state, are sent whole by a worker that changed them.
+    """
 
     weights: Tensor  # the flat vector
-    buffers: dict[str, Tensor]
+    buffers: dict[str, Tensor] = field(default_factory=dict)
+    extras: dict[str, Any] = field(default_factory=dict)
     loss_scale: float = 1.0
 
     @classmethod
-    def of(cls, tensors: dict[str, Tensor], layout: Layout) -> Self:
-        buffers = {name: t.clone() for name, t in tensors.items() if name not in layout.shapes}
-        return cls(layout.flatten(tensors), buffers)
+    def of(cls, tensors: Mapping[str, Any], layout: Layout) -> Self:
+        model = cls(layout.flatten(tensors))
+        for name, value in tensors.items():
+            if name not in layout.shapes:
+                model._put(name, detached(value))
+        return model
 
-    def tensors(self, layout: Layout) -> dict[str, Tensor]:
-        """A copy of the trained parameters and the buffers, by name."""
-        return {name: t.clone() for name, t in (layout.views(self.weights) | self.buffers).items()}
+    def tensors(self, layout: Layout) -> dict[str, Any]:
+        """A copy of the trained parameters and of the rest of the state, by name."""
+        return detached(layout.views(self.weights) | self.buffers | self.extras)
 
     def for_replicas(self) -> Self:
         """The part that a replica's phase reads, for an engine that has to send it."""
         return self
 
-    def beside(self, replica: "Replica") -> Self:
-        """The copy for a worker that keeps `replica` for good, and may share its memory."""
-        replica.load(self)
-        buffers = {name: buffer.to(replica.device) for name, buffer in self.buffers.items()}
-        return replace(self, weights=replica.weights, buffers=buffers)
+    def beside(self, weights: Tensor) -> Self:
+        """The copy for a worker that keeps a replica for good, and may share its `weights`."""
+        buffers = {name: buffer.to(weights.device) for name, buffer in self.buffers.items()}
+        return replace(self, weights=weights.copy_(self.weights), buffers=buffers)
 
-    def absorb(self, summary: Summary) -> None:
-        """Move the buffers to their mean over the workers."""
-        summary.move(list(self.buffers.values()))
+    def absorb(self, drift: Tensor, remarks: Sequence[Remark]) -> None:
+        """Take in the workers' changes. Where they cannot be merged, a remark gains a notice."""
+        if self.buffers:
+            buffers = list(self.buffers.values())
+            # The workers' shares add up to one only to rounding, which a counter must not feel.
+            whole = drift.round()
+            drift = whole.where(drift.isclose(whole, 32 * torch.finfo(drift.dtype).eps, 0), drift)
+            moved = (drift_origin(buffers) + drift).split([buffer.numel() for buffer in buffers])
+            for buffer, values in zip(buffers, moved, strict=True):
+                buffer.copy_(
+                    (values if buffer.is_floating_point() else values.round()).view_as(buffer)
+                )
+        if remarks:
+            self._merge(remarks)
+
+    def _merge(self, remarks: Sequence[Remark]) -> None:
+        changers = defaultdict(list)
+        for remark in filter(lambda remark: remark.share, remarks):
+            for name in remark.changes:
+                changers[name].append(remark)
+        for name, own in changers.items():
+            values = [remark.changes[name] for remark in own]
+            if any(value is UNSHARED for value in values):
+                self._put(name, UNSHARED)
+            elif all(same(values[0], value) for value in values[1:]):
+                self._put(name, values[0])
+            elif is_extra_state(name):
+                self._put(name, values[0])
+                own[0].notices.append(
+                    f"The workers end a step with different values of {name!r}, and all go on with "
+                    "the first worker's. Keep a mean over rows in a buffer, which is averaged."
+                )
+            else:
+                self._put(name, _mean(name, values, [remark.share for remark in own]))
+
+    def _put(self, name: str, value: Any) -> None:
+        self.buffers.pop(name, None)
+        self.extras.pop(name, None)
+        if value is UNSHARED:
+            return
+        if self._drifts(name, value):
+            self.buffers[name] = value.to(self.weights.device)
+        else:
+            self.extras[name] = value
+
+    def _drifts(self, name: str, value: Any) -> bool:
+        if is_extra_state(name) or value is None or value.layout != torch.strided:
+            return False
+        if not value.is_floating_point():
+            return name.endswith("num_batches_tracked")  # batch norm's, which moves at every step
+        summed_in = torch.promote_types(self.weights.dtype, torch.float32)
+        ordinary = value.abs() <= _LARGEST_DRIFTING
+        return value.dtype.itemsize <= summed_in.itemsize and bool(
+            (ordinary & value.isfinite()).all()
+        )
+
+
+def flat_values(buffers: Iterable[Tensor]) -> Tensor:
+    return torch.cat([buffer.detach().reshape(-1).double() for buffer in buffers])
+
+
+def drift_origin(buffers: Iterable[Tensor]) -> Tensor:
+    """What a drift is measured from. Averaging changes, not values, leaves a constant exact.
+
+    Nothing can be added to a value that has become infinite or NaN, so its origin is zero.
+    """
+    return flat_values(buffers).nan_to_num_(0, 0, 0)
+
+
+def _mean(name: str, values: Sequence[Tensor], shares: Sequence[float]) -> Tensor:
+    """The weighted mean, in which an element that all agree on stays exact."""
+    shapes = [None if value is None else list(value.shape) for value in values]
+    if any(shape != shapes[0] for shape in shapes):
+        raise WorkerError(
+            f"The buffer {name!r} takes different shapes on the workers ({shapes[:4]}), so it has "
+            "no mean; if it is a cache, register it with persistent=False."
+        )
+    first, stacked = values[0], torch.stack(list(values))
+    wide = stacked.to(torch.promote_types(stacked.dtype, torch.float64))
+    mean = sum(value * (share / sum(shares)) for value, share in zip(wide, shares, strict=True))
+    assert isinstance(mean, Tensor)
+    mean = mean if first.is_floating_point() or first.is_complex() else mean.round()
+    return torch.where((stacked == first).all(dim=0), first, mean.to(first.dtype))

@@ -48,6 +48,7 @@ class OptimizerSpec:
     kind: type[Optimizer]
     attributes: dict[str, Any]
     groups: list[list[str]]
+    needs_shapes: bool = False  # of a layer-wise optimizer that turns out to read them
 
     @classmethod
     def of(cls, optimizer: Optimizer, names: Mapping[Tensor, str]) -> "OptimizerSpec":
@@ -73,7 +74,7 @@ class OptimizerSpec:
     @property
     def sliceable(self) -> bool:
         """Whether a shard may end in the middle of a parameter."""
-        return self.kind in _ELEMENTWISE or self.layerwise
+        return self.kind in _ELEMENTWISE or (self.layerwise and not self.needs_shapes)
 
     def build(self, held: Mapping[str, Tensor], options: GroupOptions, like: Tensor) -> Optimizer:
         """An optimizer with no state. An empty tensor stands in for each parameter not held."""

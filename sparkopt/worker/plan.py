@@ -37,3 +37,4 @@ class Step:
     number: int  # from 1, over the whole run
     batch: BatchAddress
     options: GroupOptions
+    ends_epoch: bool = False

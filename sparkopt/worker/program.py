@@ -1,45 +1,71 @@
 """The user's code, as it travels to workers, and the one way in which it is called."""
 
 import inspect
-import io
-import warnings
+import reprlib
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
-import cloudpickle
+import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
+from sparkopt.data.spool import gather
 from sparkopt.errors import WorkerError
-from sparkopt.optim import wire
-from sparkopt.worker.tensors import Batch
-
-Measure = Callable[[Any, Any], Any]  # a loss or a metric
+from sparkopt.worker.measures import Measure, Measured, total_and_count
+from sparkopt.worker.metric_objects import is_metric_object
+from sparkopt.worker.pickling import _load_parameter  # noqa: F401  (stored models name this path)
+from sparkopt.worker.tensors import Batch, map_tensors, to_batch
 
 PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+# If a function fails on every one of this many rows, the rows are not to blame.
+_FEWEST_ROWS_OF_A_BUG = 4
+
+
+class Prepared(NamedTuple):
+    """Rows as the model takes them, less those that were skipped."""
+
+    batch: Batch | None
+    kept: np.ndarray | None = None  # the indices of the rows in it, if not all
+    reason: str = ""  # why the first of the others was skipped
 
 
 @dataclass
 class Program:
+    """A model, with the functions that come before it and after it."""
+
     model: nn.Module
     loss: Measure | None = None
-    metrics: Mapping[str, Measure] = field(default_factory=dict)
+    metrics: Mapping[str, Any] = field(default_factory=dict)
     transform: Callable[..., Any] | None = None
     precision: str | None = None
+    collate_fn: Callable[..., Any] | None = None
+    skips_invalid: bool = False
 
     @property
+    def roots(self) -> dict[str, nn.Module]:
+        """The modules that can have parameters and state, by the prefix of their names."""
+        parts = {"": self.model, "<loss>": self.loss, "<transform>": self.transform}
+        return {prefix: part for prefix, part in parts.items() if isinstance(part, nn.Module)}
+
+    @property
+    def prepares_rows(self) -> bool:
+        """Whether the user's code runs between the columns and the model."""
+        return self.transform is not None or self.collate_fn is not None
+
+    @cached_property
     def dtype(self) -> torch.dtype:
-        """The dtype that floating data takes."""
-        tensors = (*self.model.parameters(), *self.model.buffers())
-        return next((t.dtype for t in tensors if t.is_floating_point()), torch.float32)
+        """The dtype in which floating data is read."""
+        return self._input_dtypes[0]
 
     def check(self) -> None:
-        functions = {"loss": self.loss, **self.metrics}
-        if self.transform is not None:
-            functions["transform"] = self.transform
+        optional = {"transform": self.transform, "collate_fn": self.collate_fn}
+        functions = {"loss": self.loss} | {k: f for k, f in optional.items() if f is not None}
+        functions |= {k: f for k, f in self.metrics.items() if not is_metric_object(f)}
         for name, function in functions.items():
             if not callable(function):
                 raise ValueError(f"{name} must be callable, not {function!r}")
@@ -56,127 +82,152 @@ class Program:
         dtype = PRECISIONS[self.precision]
         return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
 
-    def forward(self, inputs: Any, device: torch.device, training: bool) -> Any:
-        if self.transform is not None:
-            if isinstance(self.transform, nn.Module):
-                self.transform.train(training)
-            keywords = {"training": training} if self._transform_asks_mode else {}
-            inputs = self.transform(inputs, **keywords)
-            inputs = self._place(inputs, device)
+    def prepare(
+        self,
+        packed: pa.RecordBatch,
+        device: torch.device,
+        training: bool,
+        label_dtype: torch.dtype | None = None,
+    ) -> Prepared:
+        """Decode, collate and transform. If that fails, find the rows on which it fails."""
+        batch_of = partial(self._batch, device=device, training=training, label_dtype=label_dtype)
+        if not self.prepares_rows:
+            return Prepared(batch_of(packed))
+        rows = np.arange(len(packed))
+        try:
+            # A copy if the rows may be needed again, since a transform may work in place.
+            return Prepared(batch_of(gather(packed, rows) if self.skips_invalid else packed))
+        except WorkerError:
+            raise
+        except Exception as error:
+            failing = np.array([_raises(batch_of, gather(packed, rows[[row]])) for row in rows])
+            # In training, a run that skips rows must not end because some met on one worker.
+            goes_on = self.skips_invalid and self.loss is not None
+            is_bug = failing.all() and len(rows) >= _FEWEST_ROWS_OF_A_BUG and not goes_on
+            if is_bug or not failing.any():
+                raise
+            row = to_batch(packed.slice(int(failing.argmax()), 1), self.dtype, torch.device("cpu"))
+            if not self.skips_invalid:
+                cure = 'mend it, or pass on_invalid="skip" to leave such rows out'
+                error.add_note(f"This happens on the row {_shown(row)}; {cure}.")
+                raise
+            reason = f"{type(error).__name__}: {error}, on the row {_shown(row)}"
+        kept = rows[~failing]
+        return Prepared(batch_of(gather(packed, kept)) if len(kept) else None, kept, reason)
+
+    def forward(self, inputs: Any) -> Any:
+        """If the parameters differ in dtype, floating inputs take the widest with which it runs."""
+        widest, dtypes = self.dtype, self._input_dtypes
+        while len(dtypes) > 1:
+            before = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+            try:
+                output = self._call_model(_placed(inputs, None, dtypes[0]))
+            except (RuntimeError, ValueError) as error:
+                if "type" not in str(error):
+                    raise
+                del dtypes[0]
+                for buffer, value in before:
+                    buffer.data = value
+            else:
+                del dtypes[1:]
+                return output
+        narrows = dtypes[0] != widest
+        return self._call_model(_placed(inputs, None, dtypes[0]) if narrows else inputs)
+
+    def loss_of(self, output: Any, batch: Batch, fraction: float) -> Measured:
+        """The loss's sum and count on `batch`, which is this `fraction` of a step's rows."""
+        assert self.loss is not None
+        return total_and_count(self.loss, output, batch, fraction)
+
+    def _call_model(self, inputs: Any) -> Any:
         if isinstance(inputs, Mapping):
             return self.model(**inputs)
         return self.model(*inputs) if isinstance(inputs, tuple) else self.model(inputs)
 
+    def _batch(
+        self,
+        packed: pa.RecordBatch,
+        device: torch.device,
+        training: bool,
+        label_dtype: torch.dtype | None,
+    ) -> Batch:
+        batch = to_batch(packed, self.dtype, device, label_dtype)
+        if self.collate_fn is not None:
+            collated = _call_in_mode(self.collate_fn, batch.inputs, training, self._asks_mode[0])
+            inputs, target = _inputs_and_target(collated, needs_target=self.loss is not None)
+            target = _placed(target, device, label_dtype or self.dtype)
+            batch = batch._replace(inputs=_placed(inputs, device, self.dtype), target=target)
+        if self.transform is not None:
+            inputs = _call_in_mode(self.transform, batch.inputs, training, self._asks_mode[1])
+            batch = batch._replace(inputs=_placed(inputs, device, self.dtype))
+        return batch
+
     @cached_property
-    def _transform_asks_mode(self) -> bool:
-        try:
-            return "training" in inspect.signature(self.transform).parameters  # type: ignore[arg-type]
-        except ValueError:  # a builtin
-            return False
+    def _asks_mode(self) -> tuple[bool, bool]:
+        return _has_training_parameter(self.collate_fn), _has_training_parameter(self.transform)
 
-    def _place(self, value: Any, device: torch.device) -> Any:
-        if isinstance(value, Tensor):
-            return value.to(device, self.dtype if value.is_floating_point() else None)
-        if isinstance(value, Mapping):
-            return {key: self._place(item, device) for key, item in value.items()}
-        if isinstance(value, tuple):
-            return tuple(self._place(item, device) for item in value)
-        return value
+    @cached_property
+    def _input_dtypes(self) -> list[torch.dtype]:
+        """The first forward pass settles on one of these."""
+        return input_dtypes(self.model)
 
 
-def pack_for_workers(value: object) -> bytes:
-    """Pickle by value whatever was defined in a notebook or a script, with tensors on the CPU."""
+def input_dtypes(model: nn.Module) -> list[torch.dtype]:
+    """The floating dtypes of its parameters, or else of its buffers, widest first."""
+    for tensors in (model.parameters(), model.buffers()):
+        if dtypes := dict.fromkeys(t.dtype for t in tensors if t.is_floating_point()):
+            return sorted(dtypes, key=lambda dtype: -dtype.itemsize)
+    return [torch.float32]
 
-    class Pickler(cloudpickle.Pickler):
-        def reducer_override(self, part: Any) -> Any:
-            if isinstance(part, Tensor) and part.device.type != "cpu":
-                on_cpu = wire.dumps(part.detach())
-                if isinstance(part, nn.Parameter):
-                    return _load_parameter, (on_cpu, part.requires_grad)
-                return wire.loads, (on_cpu,)
-            return super().reducer_override(part)
 
-    buffer = io.BytesIO()
+def _has_training_parameter(function: Any) -> bool:
     try:
-        Pickler(buffer).dump(value)
-    except Exception as error:
-        raise ValueError(
-            "the model, loss, transform, metrics and optimizer must be picklable, and must not "
-            f"use the SparkSession or a DataFrame ({error})"
-        ) from error
-    return buffer.getvalue()
+        return function is not None and "training" in inspect.signature(function).parameters
+    except ValueError:  # a builtin
+        return False
 
 
-def _load_parameter(data: bytes, requires_grad: bool) -> nn.Parameter:
-    return nn.Parameter(wire.loads(data), requires_grad)
+def _call_in_mode(function: Callable[..., Any], value: Any, training: bool, asks: bool) -> Any:
+    if isinstance(function, nn.Module):
+        function.train(training)
+    return function(value, training=training) if asks else function(value)
 
 
-def total_and_count(measure: Measure, output: Any, batch: Batch) -> tuple[Tensor, Tensor | float]:
-    """Call a loss or a metric, and turn any of its three forms into a sum and a count."""
-    value = _call(measure, output, batch.target)
-    paired = isinstance(value, tuple | list)
-    if batch.weight is not None and (paired or _widened(value).dim() == 0):
-        raise WorkerError(
-            "With a weight column, the loss and the metrics must return one value per row; "
-            'pass reduction="none".'
-        )
-    if paired:
-        total, count = value
-        count = count.detach().reshape(()) if isinstance(count, Tensor) else float(count)
-        return _widened(total).reshape(()), count
-    value = _widened(value)
-    if value.dim() == 0:
-        return value * batch.rows, batch.rows
-    if len(value) != batch.rows:
-        raise WorkerError(
-            f"A loss or metric returned the shape {list(value.shape)} for {batch.rows} rows; "
-            "return the mean, one value per row, or (sum, count)."
-        )
-    per_row = value.reshape(batch.rows, -1).mean(dim=1)
-    if batch.weight is None:
-        return per_row.sum(), batch.rows
-    return (per_row * batch.weight).sum(), batch.weight.sum()
+def _inputs_and_target(collated: Any, needs_target: bool) -> tuple[Any, Any]:
+    if isinstance(collated, Mapping):
+        return collated, collated.get("labels")
+    if isinstance(collated, tuple | list) and len(collated) == 2:
+        return collated[0], collated[1]
+    if isinstance(collated, Tensor) and not needs_target:
+        return collated, None
+    raise WorkerError(
+        f"collate_fn returned {reprlib.repr(collated)}; return (inputs, target), or a mapping of "
+        'the model\'s keyword arguments whose "labels" is the target.'
+    )
 
 
-def _call(measure: Measure, output: Any, target: Tensor) -> Any:
-    """Keep [rows, 1] against [rows] from broadcasting to [rows, rows].
-
-    The target is reshaped only on evidence, since the function may squeeze the output itself.
-    """
-    shapes = (output.shape, target.shape) if isinstance(output, Tensor) else ((), ())
-    if shapes[0] != (*shapes[1], 1) and shapes[1] != (*shapes[0], 1):
-        return measure(output, target)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Using a target size")
-        try:
-            value = measure(output, target)
-            if getattr(value, "shape", None) != (len(target), len(target)):
-                return value
-        except (UserWarning, ValueError) as error:
-            if "target size" not in str(error).lower():
-                raise
-    wide = torch.promote_types(output.dtype, torch.float32)
-    return measure(output, target.reshape(output.shape).to(wide))
+def _placed(value: Any, device: torch.device | None, dtype: torch.dtype) -> Any:
+    return map_tensors(lambda t: t.to(device, dtype if t.is_floating_point() else None), value)
 
 
-def _widened(value: Any) -> Tensor:
-    if not isinstance(value, Tensor):
-        return torch.as_tensor(value, dtype=torch.float64)
-    return value if value.dtype in (torch.float32, torch.float64) else value.float()
+def _raises(function: Callable[[Any], Any], argument: Any) -> bool:
+    try:
+        function(argument)
+    except Exception:
+        return True
+    return False
 
 
-def accuracy(output: Any, batch: Batch) -> tuple[Tensor, Tensor] | None:
-    """Hits and their count, if this is classification; negative targets are ignored ones."""
-    target = batch.target
-    if not isinstance(output, Tensor) or target.is_floating_point() or output.dim() < 2:
-        return None
-    if (output.shape[0], *output.shape[2:]) == target.shape and output.shape[1] > 1:
-        predicted = output.argmax(dim=1)
-    elif output.shape[:-1] == target.shape and output.shape[-1] > 1:
-        predicted = output.argmax(dim=-1)
-    else:
-        return None
-    counted = (target >= 0).reshape(batch.rows, -1).double()
-    if batch.weight is not None:
-        counted = counted * batch.weight[:, None]
-    return (counted * (predicted == target).reshape(batch.rows, -1)).sum(), counted.sum()
+def _shown(row: Batch) -> str:
+    """A batch of one row, with long values cut short."""
+
+    def only(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: only(item) for key, item in value.items()}
+        return value[0].tolist() if isinstance(value, Tensor) else value[0]
+
+    brief = reprlib.Repr()
+    brief.maxstring = brief.maxother = 120
+    brief.maxdict = 12
+    label = "" if row.target is None else f" with the label {brief.repr(only(row.target))}"
+    return brief.repr(only(row.inputs)) + label

@@ -1,57 +1,63 @@
 """A worker's copy of the model: forward and backward passes over its rows."""
 
-import hashlib
-import random
-from collections import defaultdict
+import pickle
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import reduce
+from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor
 
+from sparkopt.worker import probes
+from sparkopt.worker.changes import ChangeTracker, checksum, stamp
+from sparkopt.worker.copies import Copies
+from sparkopt.worker.evaluation import Evaluation, evaluate
+from sparkopt.worker.measures import UNITS, Count
 from sparkopt.worker.model import GlobalModel
+from sparkopt.worker.modes import modes_kept
+from sparkopt.worker.named_state import NamedState
 from sparkopt.worker.plan import Plan, Step
-from sparkopt.worker.program import Program, accuracy, total_and_count
-from sparkopt.worker.summary import Summary, drift_of
-from sparkopt.worker.tensors import Batch, to_batch
+from sparkopt.worker.program import Program
+from sparkopt.worker.seeds import seed_generators
+from sparkopt.worker.summary import Remark, Summary
+from sparkopt.worker.tensors import Batch
+
+_PROBED_STEPS = 3
+_PROBED_ROWS = 16  # of the model, whose probe takes passes of its own
 
 
-def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
-    stored = model.state_dict().keys()
-    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+class Message(NamedTuple):
+    """What a worker sends at the end of its passes."""
+
+    vector: Tensor  # a gradient or weights in the flat layout, then a `Summary`
+    remark: Remark
 
 
 class Replica:
-    """The user's model on one device, with its trained parameters as views of `weights`.
+    """The user's model on one device, with its trained parameters as views of `weights`."""
 
-    `message` is what the worker sends: a gradient or weights in the flat layout, then a `Summary`.
-    """
-
-    def __init__(self, program: Program, plan: Plan, device: torch.device) -> None:
+    def __init__(self, pickled_program: bytes, plan: Plan, device: torch.device) -> None:
+        program: Program = pickle.loads(pickled_program)
+        self._copies = Copies(pickled_program, program, device)
         self.program, self.plan, self.device = program.to(device), plan, device
-        model, layout = program.model, plan.layout
-        if not model.training:
-            model.train()
-        # Modules that the user put in evaluation mode, such as frozen batch norms, stay in it.
-        self._trained_modules = [module for module in model.modules() if module.training]
-        self._batch_norms = [m for m in self._trained_modules if isinstance(m, _BatchNorm)]
-
-        for name, parameter in model.named_parameters():
+        layout, state = plan.layout, NamedState(program.roots)
+        modules = dict(program.model.named_modules())
+        self._batch_norms = [modules[name] for name in probes.mixing_layers(program.model)]
+        for name, parameter in state.parameters.items():
             parameter.requires_grad_(name in layout.shapes)
-        self.parameters = {name: model.get_parameter(name) for name in layout.shapes}
+        self.parameters = {name: state.parameters[name] for name in layout.shapes}
         self.weights = torch.empty(layout.size, dtype=layout.dtype, device=device)
         self._views = layout.views(self.weights)
         self._alias_weights()
+        self._stamps = list(map(stamp, self.parameters.values()))
+        self.changes = ChangeTracker(state, layout.shapes)
 
-        buffers = list(persistent_buffers(model).values())
-        length = layout.size + Summary.length(len(self.parameters), buffers)
-        self.message = torch.zeros(length, dtype=layout.exchange_dtype, device=device)
-        self._outgoing = layout.views(self.message)
-        self._summary = self.message[layout.size :]
-        self._flags: tuple[list[bool], Tensor] = [], self.message.new_empty(0)  # seldom change
+        self._vector = torch.empty(0, dtype=layout.exchange_dtype, device=device)
+        self._flags: tuple[list[bool], Tensor] = [], self._vector  # seldom change
+        self._remark, self._units = Remark(0.0), set[str | None]()  # since the last message
+        self._steps_to_probe = _PROBED_STEPS
+        self._has_probed_model = self._has_evaluated = False
 
     @property
     def loss_count(self) -> Tensor:
@@ -61,59 +67,78 @@ class Replica:
     def load(self, model: GlobalModel) -> None:
         if model.weights is not self.weights:
             self.weights.copy_(model.weights)
-        self._agreed = {name: buffer.to(self.device) for name, buffer in model.buffers.items()}
-        for name, buffer in self._agreed.items():
-            self.program.model.get_buffer(name).copy_(buffer)
+        self.changes.load(model)
+        drifting = sum(buffer.numel() for buffer in model.buffers.values())
+        length = len(self.weights) + Summary.length(len(self.parameters), drifting)
+        if len(self._vector) != length:
+            self._vector = self._vector.new_zeros(length)
+            self._outgoing = self.plan.layout.views(self._vector)
+            self._summary = self._vector[len(self.weights) :]
 
     def backward(
         self,
         packed: pa.RecordBatch | None,
         step: Step,
         rank: int,
-        divisor: int | None,
         loss_scale: float,
+        *,
+        synchronous: bool,
         before_pass: Callable[[float], None] | None = None,
-    ) -> tuple[Tensor, Tensor | float]:
-        """Leave the gradient of `loss_scale * sum / divisor` in the model; give sum and count.
+    ) -> tuple[Tensor, Count]:
+        """Leave a gradient in the model, and give the loss's sum and count.
 
-        With no divisor, the loss's own count divides it. `before_pass` is told the factor that
+        In a synchronous step it is that of the sum divided by the rows of the global batch. In a
+        local step it is that of this worker's own loss. `before_pass` is told the factor that
         turns the gradients of the coming pass into those of the mean over its rows.
         """
         for parameter in self.parameters.values():
             parameter.grad = None
         if packed is None:
-            return self.message.new_zeros(()), 0.0
-        scale = loss_scale / (divisor or len(packed))
-        sums: list[Tensor] = []
-        loss_count: Tensor | float = 0.0
-        self._seed(step.number, rank)
+            return self._vector.new_zeros(()), 0.0
+        rows = step.batch.rows if synchronous else len(packed)
+        probing = self._steps_to_probe > 0  # on every worker, since a rare class may be on any
+        is_first = probing and rank == 0 and not self._has_probed_model
+        self._has_probed_model |= is_first
+        seed_generators(self.plan.seed, step.number, rank, self.device)
         if self.device.type == "cuda":
             self._alias_weights()  # cuDNN's recurrent layers move their weights
-        for batch in self._micro_batches(packed):
+        # Only a checksum sees a write through `.data`. It is taken ever more seldom.
+        compares = synchronous and rank == 0 and step.number.bit_count() == 1
+        before = checksum(self.weights) if compares else None
+        sums: list[Tensor] = []
+        count: Count = 0.0
+        first: tuple[Any, Batch] | None = None
+        for batch, fraction in self._micro_batches([packed], rows, training=True):
             for module in self._batch_norms:
                 module.training = batch.rows > 1
             if before_pass is not None:
-                before_pass(1 / (scale * batch.rows))
+                before_pass(rows / (loss_scale * batch.rows))
             with self.program.autocast(self.device):
-                output = self.program.forward(batch.inputs, self.device, training=True)
-                total, count = total_and_count(self.program.loss, output, batch)  # type: ignore[arg-type]
+                output = self.program.forward(batch.inputs)
+                total, counted, unit = self.program.loss_of(output, batch, fraction)
+            self._units.add(unit)
             if total.requires_grad:
-                total.backward(torch.full_like(total, scale))
+                total.backward(torch.full_like(total, loss_scale / rows))
             sums.append(total.detach())
-            loss_count = loss_count + count
-        if divisor is None and (isinstance(loss_count, Tensor) or loss_count != len(packed)):
-            counted = self.message.new_empty(()).fill_(loss_count)
-            correction = torch.where(counted > 0, len(packed) / counted, 0)
-            for parameter in self.parameters.values():
-                if parameter.grad is not None:
-                    parameter.grad *= correction
-        return reduce(torch.add, sums), loss_count
+            count = count + counted
+            if probing and first is None:
+                first = output, batch
+        overwritten = compares and checksum(self.weights) != before
+        if overwritten or ((compares or step.ends_epoch) and synchronous and self._was_written()):
+            self._remark.notices.append(_WEIGHTS_WRITTEN)
+        if first is not None:
+            self._probe(*first, packed, is_first)
+            if is_first and count and all(p.grad is None for p in self.parameters.values()):
+                self._remark.notices.append(_DETACHED)
+        if not synchronous and (isinstance(count, Tensor) or count != rows):
+            self._divide_by(count, rows)
+        return reduce(torch.add, sums) if sums else self._vector.new_zeros(()), count
 
     def gradients(self) -> dict[str, Tensor]:
         present = ((name, parameter.grad) for name, parameter in self.parameters.items())
         return {name: g.to_dense() if g.is_sparse else g for name, g in present if g is not None}
 
-    def gradient_message(self, loss: Tensor, count: Tensor | float, share: float) -> Tensor:
+    def gradient_message(self, loss: Tensor, count: Count, share: float, step: Step) -> Message:
         """The gradient that `backward` left. `share` is this worker's fraction of the rows."""
         gradients = self.gradients()
         for name, outgoing in self._outgoing.items():
@@ -121,68 +146,102 @@ class Replica:
                 outgoing.copy_(gradients[name])
             else:
                 outgoing.zero_()
-        return self._summarized(loss, count, gradients, share)
+        return self._message(loss, count, gradients, share, step)
 
-    def weights_message(self, loss: Tensor, count: Tensor | float, share: float) -> Tensor:
+    def weights_message(self, loss: Tensor, count: Count, share: float, last: Step) -> Message:
         """This worker's term of the mean weights, in which it counts for `share`."""
-        self.message[: len(self.weights)].copy_(self.weights).mul_(share)
-        return self._summarized(loss, count, (), share)
+        self._vector[: len(self.weights)].copy_(self.weights).mul_(share)
+        return self._message(loss, count, (), share, last)
 
-    @torch.no_grad()
-    def evaluate(self, batches: Iterable[pa.RecordBatch], rank: int) -> dict[str, np.ndarray]:
-        """A [sum, count] for the loss and for each metric."""
-        program = self.program
-        measures = {"loss": program.loss, **program.metrics}
-        totals: dict[str, Tensor] = defaultdict(
-            lambda: torch.zeros(2, dtype=torch.float64, device=self.device)
-        )
-        self._seed(0, rank)
+    def evaluate(self, batches: Iterable[pa.RecordBatch], rank: int, rows: int) -> Evaluation:
+        """`rows` is the size of a batch of training, of which a summed loss is reported."""
+        seed_generators(self.plan.seed, 0, rank, self.device)
         self._alias_weights()
-        program.model.eval()
-        try:
-            for batch in (batch for packed in batches for batch in self._micro_batches(packed)):
-                with program.autocast(self.device):
-                    output = program.forward(batch.inputs, self.device, training=False)
-                    values = {"accuracy": accuracy(output, batch)} | {
-                        name: total_and_count(measure, output, batch)  # type: ignore[arg-type]
-                        for name, measure in measures.items()
-                    }
-                for name, value in values.items():
-                    if value is not None:
-                        totals[name][0] += value[0]
-                        totals[name][1] += value[1]
-        finally:
-            for module in self._trained_modules:
-                module.training = True
-        return {name: pair.cpu().numpy() for name, pair in totals.items()}
+        copies, self._has_evaluated = None if self._has_evaluated else self._copies, True
+        with modes_kept(self.program.model):
+            self.program.model.eval()
+            micro_batches = self._micro_batches(batches, rows, training=False)
+            found = evaluate(self.program, micro_batches, self.device, self._remark, copies)
+        self._remark = Remark(0.0)
+        # A layer may have merged its weights, and parted them again.
+        self.changes.accept_watched()
+        self._was_written()
+        return found
 
-    def _summarized(
-        self, loss: Tensor, count: Tensor | float, used: Collection[str], share: float
-    ) -> Tensor:
+    def _message(
+        self, loss: Tensor, count: Count, used: Collection[str], share: float, step: Step
+    ) -> Message:
+        remark, self._remark = self._remark, Remark(0.0)
+        remark.share = share
+        drift = self.changes.drift(remark, step.ends_epoch)
         self._summary[0], self._summary[1] = loss, count
-        if (flags := [name in used for name in self.parameters]) != self._flags[0]:
-            self._flags = flags, torch.tensor(flags).to(self.message)
-        drifts = [
-            drift_of(self.program.model.get_buffer(name), before, self.message.dtype) * share
-            for name, before in self._agreed.items()
-        ]
-        torch.cat([self._flags[1], *drifts], out=self._summary[2:])
-        return self.message
+        flags = [bool(remark), *(unit in self._units for unit in UNITS)]
+        flags += (name in used for name in self.parameters)
+        self._units.clear()
+        if flags != self._flags[0]:
+            self._flags = flags, torch.tensor(flags).to(self._vector)
+        self._summary[2 : 2 + len(flags)] = self._flags[1]
+        if len(self._summary) > 2 + len(flags):
+            self._summary[2 + len(flags) :] = 0 if drift is None else drift
+        return Message(self._vector, remark)
 
-    def _micro_batches(self, packed: pa.RecordBatch) -> Iterator[Batch]:
-        size = self.plan.micro_batch_size or len(packed)
-        for start in range(0, len(packed), size):
-            yield to_batch(packed.slice(start, size), self.plan.layout.dtype, self.device)
+    def _micro_batches(
+        self, batches: Iterable[pa.RecordBatch], rows: int, training: bool
+    ) -> Iterator[tuple[Batch, float]]:
+        """Each as the model takes it, with its fraction of `rows`."""
+        for packed in batches:
+            size = self.plan.micro_batch_size or len(packed)
+            for part in (packed.slice(start, size) for start in range(0, len(packed), size)):
+                with self.program.autocast(self.device):
+                    batch, kept, reason = self.program.prepare(
+                        part, self.device, training, self.plan.layout.dtype
+                    )
+                if kept is not None:
+                    self._remark.skipped_rows += len(part) - len(kept)
+                    self._remark.why_skipped = reason
+                if batch is not None:
+                    yield batch, len(part) / rows
+
+    def _divide_by(self, count: Count, rows: int) -> None:
+        """Turn the gradient of a sum over `rows` into that of the sum over `count`."""
+        counted = self._vector.new_empty(()).fill_(count)
+        correction = torch.where(counted > 0, rows / counted, 0)
+        for parameter in self.parameters.values():
+            if parameter.grad is not None:
+                parameter.grad *= correction
+
+    def _probe(self, output: Any, batch: Batch, packed: pa.RecordBatch, with_model: bool) -> None:
+        program, plan, notices = self.program, self.plan, self._remark.notices
+        self._steps_to_probe -= 1
+        splits_rows = plan.workers > 1 or batch.rows < len(packed)
+
+        def parts(rows: slice) -> Batch:
+            if program.prepares_rows:
+                return batch.part(rows)  # so that the user's functions see each row once
+            return next(self._micro_batches([packed[rows]], 1, training=True))[0]
+
+        with program.autocast(self.device):
+            of_loss = list(probes.of_loss(self._copies, output, batch)) if splits_rows else []
+            notices += of_loss
+            if with_model:
+                rows = min(batch.rows, _PROBED_ROWS)
+                notices += probes.of_model(self._copies, parts, rows, splits_rows and not of_loss)
+
+    def _was_written(self) -> bool:
+        """Since the last call. Updates go through `weights`, and leave the parameters' stamps."""
+        before, self._stamps = self._stamps, list(map(stamp, self.parameters.values()))
+        return self._stamps != before
 
     def _alias_weights(self) -> None:
         for name, view in self._views.items():
             self.parameters[name].data = view
 
-    def _seed(self, step: int, rank: int) -> None:
-        digest = hashlib.blake2s(f"{self.plan.seed} {step} {rank}".encode(), digest_size=4)
-        seed = int.from_bytes(digest.digest())
-        torch.default_generator.manual_seed(seed)
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
-        np.random.seed(seed)
-        random.seed(seed)
+
+_DETACHED = (
+    "The loss does not depend on any trained parameter, so nothing is being trained. Look for "
+    "detach(), item(), numpy(), argmax or torch.no_grad() between the model and the loss."
+)
+_WEIGHTS_WRITTEN = (
+    "The forward or backward pass writes to trained weights, and such a change is not kept in step "
+    "across the workers. Express the constraint with torch.nn.utils.parametrize, or use BMUF."
+)

@@ -63,9 +63,16 @@ class Shard:
 
     def evaluation_weights(self) -> Tensor:
         """The weights that the optimizer wants evaluated in place of those that it trains."""
-        assert isinstance(self.optimizer, NTASGD)
-        with self.optimizer.averaged():
-            return self.weights.clone()
+        optimizer: Any = self.optimizer
+        if isinstance(optimizer, NTASGD):
+            with optimizer.averaged():
+                return self.weights.clone()
+        trained = self.weights.clone()
+        optimizer.eval()  # as schedule-free optimizers have it
+        evaluated = self.weights.clone()
+        optimizer.train()
+        self.weights.copy_(trained)  # which rounding would not quite bring back
+        return evaluated
 
     def update(
         self,

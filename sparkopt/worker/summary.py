@@ -1,34 +1,44 @@
-"""The few numbers that travel behind a worker's gradient or weights, and are summed with them."""
+"""What a worker reports beside its gradient or weights."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-import torch
 from torch import Tensor
+
+from sparkopt.worker.measures import UNITS
+
+_HEAD = 3 + len(UNITS)
+UNSHARED = ...  # in place of a value that each worker keeps for itself from now on
 
 
 class Summary:
-    """A vector that workers add up: [loss, count, a flag per parameter, drift of the buffers]."""
+    """A vector that the workers add up with their messages.
+
+    It holds the loss, its count, a flag for a `Remark`, one for each unit that the count was in,
+    one for each parameter that got a gradient, and the drift of the buffers.
+    """
 
     def __init__(self, vector: Tensor, parameters: int) -> None:
-        self.loss, self.count, *used = vector[: 2 + parameters].tolist()
-        self.used = [flag > 0 for flag in used]
-        self.drift = vector[2 + parameters :]
+        self.loss, self.count, *sums = vector[: _HEAD + parameters].tolist()
+        self.has_remarks, *flags = (total > 0 for total in sums)
+        self.mixes_units = sum(flags[: len(UNITS)]) > 1
+        self.used = flags[len(UNITS) :]
+        self.drift = vector[_HEAD + parameters :]
 
     @staticmethod
-    def length(parameters: int, buffers: Sequence[Tensor]) -> int:
-        return 2 + parameters + sum(buffer.numel() for buffer in buffers)
-
-    def move(self, buffers: Sequence[Tensor]) -> None:
-        """Add the mean drift. Averaging changes, not values, leaves a constant buffer exact."""
-        drifts = self.drift.split([buffer.numel() for buffer in buffers]) if buffers else ()
-        for buffer, drift in zip(buffers, drifts, strict=True):
-            drift = drift.view(buffer.shape)
-            if buffer.is_floating_point():
-                buffer.add_(drift)
-            else:
-                buffer.copy_(buffer + drift.round().long())
+    def length(parameters: int, drifting: int) -> int:
+        return _HEAD + parameters + drifting
 
 
-def drift_of(buffer: Tensor, before: Tensor, dtype: torch.dtype) -> Tensor:
-    change = buffer - before if buffer.is_floating_point() else buffer.long() - before.long()
-    return torch.where(buffer == before, 0, change).to(dtype).reshape(-1)  # inf - inf is NaN
+@dataclass
+class Remark:
+    """What a sum cannot carry. Most rounds have none, and then nothing more is exchanged."""
+
+    share: float  # the worker's fraction of the round's rows
+    changes: dict[str, Any] = field(default_factory=dict)  # by name: a value, or `UNSHARED`
+    notices: list[str] = field(default_factory=list)  # warnings for the user
+    skipped_rows: int = 0  # those on which the transform failed
+    why_skipped: str = ""
+
+    def __bool__(self) -> bool:
+        return bool(self.changes or self.notices or self.skipped_rows)

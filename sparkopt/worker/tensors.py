@@ -1,7 +1,11 @@
 """From a packed Arrow batch (see `sparkopt.data.columns`) to the tensors of one step."""
 
+import copy
 import json
+import math
 from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import is_dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,10 +16,41 @@ from torch import Tensor
 
 
 class Batch(NamedTuple):
+    """Some rows as the model and the loss take them."""
+
     inputs: Any  # a tensor, a list of bytes or strings, or a dict of those
     target: Any
     weight: Tensor | None
     rows: int
+
+    def part(self, rows: slice) -> "Batch":
+        """Some of the rows. A tensor that has no dimension for them is left whole."""
+
+        def cut(tensor: Tensor) -> Tensor:
+            if tensor.shape[:1] == (self.rows,):
+                return tensor[rows]
+            return tensor[:, rows] if tensor.shape[1:2] == (self.rows,) else tensor
+
+        inputs, target, weight = map_tensors(cut, (self.inputs, self.target, self.weight))
+        return Batch(inputs, target, weight, len(range(self.rows)[rows]))
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """`value` with `function` applied to each tensor in its mappings, tuples and lists."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, Mapping):
+        items = {key: map_tensors(function, item) for key, item in value.items()}
+        # Hugging Face's outputs are dataclasses too, and are read by attribute.
+        return type(value)(**items) if is_dataclass(value) else items
+    if is_dataclass(value) and not isinstance(value, type):
+        copied = copy.copy(value)
+        vars(copied).update(map_tensors(function, vars(value)))
+        return copied
+    if isinstance(value, tuple | list):
+        mapped = [map_tensors(function, item) for item in value]
+        return type(value)(*mapped) if hasattr(value, "_fields") else type(value)(mapped)
+    return value
 
 
 def storage_floats(dtype: torch.dtype) -> str:
@@ -23,19 +58,34 @@ def storage_floats(dtype: torch.dtype) -> str:
     return "float64" if dtype == torch.float64 else "float32"
 
 
+_VECTOR_FIELDS = ["type", "size", "indices", "values"]
 _layout = lru_cache(maxsize=256)(json.loads)
 
 
-def to_batch(packed: pa.RecordBatch, dtype: torch.dtype, device: torch.device) -> Batch:
-    parts = defaultdict(list)
+def to_batch(
+    packed: pa.RecordBatch,
+    dtype: torch.dtype,
+    device: torch.device,
+    label_dtype: torch.dtype | None = None,
+) -> Batch:
+    """Floating inputs take `dtype`. Labels and weights take `label_dtype`, if it is another."""
+    dtypes = defaultdict(lambda: label_dtype or dtype, input=dtype)
+    parts, cells = defaultdict(list), {}
     for field, array in zip(packed.schema, packed.columns, strict=True):
         layout = _layout(field.metadata[b""])
-        parts[layout["role"], layout["keyword"]].append(_decode(array, layout, dtype, device))
+        role, keyword = layout["role"], layout["keyword"]
+        if role == "cell":
+            cells[keyword] = _python_values(array)
+        else:
+            parts[role, keyword].append(_decode(array, layout, dtypes[role], device))
     joined: dict[tuple[str, str | None], Any] = {
-        key: run[0] if len(run) == 1 else _join(run, dtype) for key, run in parts.items()
+        key: run[0] if len(run) == 1 else _join(run, dtypes[key[0]]) for key, run in parts.items()
     }
     target = joined.pop(("label", None), None)
     weight = joined.pop(("weight", None), None)
+    if cells:
+        rows = [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
+        return Batch(rows, None, weight, len(packed))
     inputs = {keyword: value for (_, keyword), value in joined.items()}
     return Batch(inputs.get(None, inputs), target, weight, len(packed))
 
@@ -45,6 +95,8 @@ def _decode(
 ) -> Tensor | list[Any]:
     if pa.types.is_struct(array.type):
         values = _densify(array, layout["shape"][0])
+    elif "pad" in layout:
+        values = _padded(array, layout)
     elif "dtype" in layout:
         shape, offset = (len(array), *layout["shape"]), array.offset * array.type.byte_width
         values = np.ndarray(shape, layout["dtype"], array.buffers()[1], offset)
@@ -53,6 +105,27 @@ def _decode(
     tensor = torch.from_numpy(values if values.flags.writeable else values.copy())
     kind = dtype if tensor.is_floating_point() else torch.int64
     return tensor.to(device, kind, non_blocking=True)
+
+
+def _padded(lists: pa.ListArray, layout: dict[str, Any]) -> np.ndarray:
+    """Each row holds its values flat, and is filled up to the longest."""
+    lengths, inner = lists.value_lengths().to_numpy(), layout["shape"][1:]
+    kind = "int64" if "int" in layout["dtype"] else layout["dtype"]
+    values = np.full((len(lists), lengths.max()), layout["pad"], kind)
+    values[np.arange(lengths.max()) < lengths[:, None]] = lists.flatten().to_numpy()
+    return values.reshape(len(lists), lengths.max() // math.prod(inner), *inner)
+
+
+def _python_values(array: pa.Array) -> list[Any]:
+    """For `collate_fn`, which gets an ML vector as a list of numbers and a map as a dict."""
+    kind = array.type
+    if pa.types.is_map(kind):
+        return list(map(dict, array.to_pylist()))
+    if not (pa.types.is_struct(kind) and [field.name for field in kind] == _VECTOR_FIELDS):
+        return array.to_pylist()
+    sizes = enumerate(array.field("size").to_pylist())
+    values = array.field("values").to_pylist()
+    return [values[i] if n is None else _densify(array[i : i + 1], n)[0].tolist() for i, n in sizes]
 
 
 def _densify(vectors: pa.StructArray, size: int) -> np.ndarray:

@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 from sparkopt import ClusterError, DataError, Trainer
-from sparkopt.cluster.resources import await_slots
+from sparkopt.cluster.resources import await_slots, task_slots
 from sparkopt.optim import BMUF, LARS
 from tests.support import (
     ENGINES,
@@ -120,3 +122,29 @@ def test_a_killed_driver_is_started_again_with_the_same_command(sessions, tmp_pa
     assert "it was not written to the end" in runs[2].stderr
     weights = safetensors.torch.load_file(tmp_path / "weights.safetensors")
     torch.testing.assert_close(weights, dict(expected.state_dict()), rtol=1e-10, atol=1e-10)
+
+
+def test_a_barrier_fit_waits_for_an_executor_that_is_being_replaced(sessions):
+    sessions.stop()
+    spark = sessions.get("local-cluster[2,1,1024]")
+    context, model = spark.sparkContext, mlp()
+    assert await_slots(context, 2, 60) == 2
+
+    def request(executors):
+        nowhere = context._jvm.PythonUtils.toScalaMap({})
+        context._jsc.sc().requestTotalExecutors(executors, 0, nowhere)
+
+    request(1)
+    context._jsc.sc().killExecutor("0")
+    while task_slots(context) == 2:
+        time.sleep(0.1)
+    replacement = threading.Timer(25, request, [2])  # after the patience for a new cluster
+    replacement.start()
+    trainer = Trainer(
+        model, F.cross_entropy, LARS(model.parameters(), lr=0.1), engine="barrier", num_workers=2
+    )
+    try:
+        assert trainer.fit(spark.createDataFrame(make_rows(), SCHEMA)).workers == 2
+    finally:
+        replacement.cancel()
+        sessions.stop()

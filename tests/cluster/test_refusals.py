@@ -64,3 +64,10 @@ def test_dynamic_allocation_is_for_the_rdd_engine(sessions):
     with pytest.raises(ClusterError, match=r'dynamic allocation; use engine="rdd"'):
         fit(spark, nn.Linear(1000, 2), engine="barrier")
     assert fit(spark, nn.Linear(1000, 2), num_workers=2).history[0]["rows"] == 4
+
+
+@pytest.mark.slow
+def test_python_workers_that_are_not_reused_get_a_warning_on_rdd(sessions, caplog):
+    spark = sessions.get("local[1]", {"spark.python.worker.reuse": "false"})
+    fit(spark, nn.Linear(1000, 2))
+    assert "spark.python.worker.reuse is false" in caplog.text

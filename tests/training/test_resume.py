@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,30 @@ def kfac_over_ntasgd(**options):
 
 def sparse_kfac():
     return kfac_over_ntasgd(sparse=True, sparse_ratio=0.6)
+
+
+class Drifting(nn.Module):
+    """Has a frozen parameter that moves, and extra state."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift, self.passes = nn.Parameter(torch.zeros(7), requires_grad=False), 0
+
+    def get_extra_state(self):
+        return torch.tensor(self.passes)
+
+    def set_extra_state(self, state):
+        self.passes = int(state)
+
+    def forward(self, x):
+        self.passes += self.training
+        self.shift += 0.01 * self.passes * self.training
+        return x + self.shift
+
+
+def drifting():
+    model = mlp(Drifting())
+    return model, optim.SGD(model.parameters(), lr=0.1), {"clip_grad_norm": 0.5}
 
 
 def run(build, df, epochs=3, **options):
@@ -190,8 +215,10 @@ def test_another_runs_checkpoint_is_refused_and_left_untouched(spark, df, tmp_pa
     assert files() == before
 
 
-@pytest.mark.parametrize("build", [bmuf, sparse_kfac])
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize(
+    ("version", "build"),
+    [*product(range(1, FORMAT_VERSION + 1), [bmuf, sparse_kfac]), (2, drifting)],
+)
 def test_every_released_format_still_resumes(spark, tmp_path, version, build):
     """Each fixture was stopped mid-epoch, and holds the weights that its run went on to reach."""
     fixture = FIXTURES / f"v{version}" / build.__name__

@@ -19,6 +19,7 @@ from sparkopt.training.objects import UserObjects
 from sparkopt.worker.layout import Layout
 from sparkopt.worker.optimizer_spec import group_options
 from sparkopt.worker.plan import Plan, Step
+from sparkopt.worker.program import Program
 from sparkopt.worker.shard import Shard
 from sparkopt.worker.state import cut_state, join_states
 
@@ -60,7 +61,10 @@ def test_any_cut_equals_one_process(name, seed):
         *(nn.Linear(*random.integers(1, 6, 2).tolist()) for _ in range(3))
     ).double()
     expected = copy.deepcopy(model)
-    reference, ours = OPTIMIZERS[name](expected), UserObjects(model, OPTIMIZERS[name](model))
+    reference, ours = (
+        OPTIMIZERS[name](expected),
+        UserObjects(Program(model), OPTIMIZERS[name](model)),
+    )
     layout, state = ours.layout, ours.state()
     weights, update = layout.flatten(state.tensors), state.update
 

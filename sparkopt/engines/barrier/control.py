@@ -3,10 +3,12 @@
 Nothing is unpickled from a connection until it has proved that it knows the run's random key.
 """
 
+import math
 import os
 import queue
 import secrets
 import socket
+import struct
 import threading
 import time
 from contextlib import suppress
@@ -58,7 +60,8 @@ def _hang_up(stream: socket.socket) -> None:
 class ControlServer:
     """The driver's end. All that the workers say arrives in `events`."""
 
-    def __init__(self, bind_host: str, advertised_host: str) -> None:
+    def __init__(self, bind_host: str, advertised_host: str, timeout: float) -> None:
+        self._send_timeout = struct.pack("ll", min(math.ceil(timeout), 2**31 - 1), 0)
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._server = listen(bind_host)
         self.endpoint = Endpoint(
@@ -70,8 +73,13 @@ class ControlServer:
         self._acceptor.start()
 
     def send(self, rank: int, message: bytes) -> None:
-        with suppress(OSError):  # its reader reports that it left
+        """Raises TimeoutError if the worker takes in nothing for as long as the timeout."""
+        try:
             self._workers[rank].send_bytes(message)
+        except BlockingIOError:
+            raise TimeoutError from None
+        except OSError:
+            pass  # its reader reports that it left
 
     def close(self) -> None:
         _hang_up(self._server)
@@ -83,6 +91,7 @@ class ControlServer:
         while self._server.fileno() >= 0:
             with suppress(OSError):
                 stream, _ = self._server.accept()
+                stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, self._send_timeout)
                 self._streams.add(stream)
                 # A thread each, so that a stray connection that says nothing holds up no worker.
                 threading.Thread(target=self._serve, args=(stream,), daemon=True).start()

@@ -5,10 +5,9 @@ import queue
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
-import numpy as np
 from pyspark import RDD, SparkContext
 from torch import Tensor
 
@@ -22,10 +21,10 @@ from sparkopt.engines.barrier.worker import BarrierWorker, Introduction, Launch,
 from sparkopt.engines.engine import Engine, EngineOptions, FitContext, Result
 from sparkopt.errors import ClusterError, WorkerLostError
 from sparkopt.optim import wire
-from sparkopt.strategies.exchanges import add_by_key
 from sparkopt.strategies.strategy import Footprint, Placement, Round, Strategy
+from sparkopt.worker.evaluation import Evaluation
 from sparkopt.worker.model import GlobalModel
-from sparkopt.worker.program import pack_for_workers
+from sparkopt.worker.pickling import pack_for_workers
 from sparkopt.worker.state import LocalState, UpdateState
 from sparkopt.worker.timings import Timings
 
@@ -47,7 +46,7 @@ class BarrierEngine(Engine):
     def check_cluster(
         context: SparkContext, options: EngineOptions, workers: int, footprint: Footprint
     ) -> None:
-        check_cluster(context, workers, options.allow_unencrypted)
+        check_cluster(context, workers, options.allow_unencrypted, options.slot_timeout)
 
     @staticmethod
     def workers_after_loss(context: SparkContext, options: EngineOptions, workers: int) -> int:
@@ -78,10 +77,8 @@ class BarrierEngine(Engine):
     def run(self, rounds: Sequence[Round[Result]]) -> tuple[list[Result], Timings]:
         return self._ask(self._ranks, BarrierWorker.run, rounds)[0]
 
-    def evaluate(self, weights: Round[Tensor] | None) -> dict[str, np.ndarray]:
-        chunks, rows = self.fit.validation_cut(self.plan.workers)
-        totals = self._ask(self._ranks, BarrierWorker.evaluate, weights, chunks, rows)
-        return reduce(add_by_key, totals)
+    def evaluate(self, weights: Round[Tensor] | None) -> list[Evaluation]:
+        return self._ask(self._ranks, BarrierWorker.evaluate, weights, self.fit.validation_chunks)
 
     def model(self) -> GlobalModel:
         return self._ask([0], BarrierWorker.model)[0]
@@ -102,7 +99,7 @@ class BarrierEngine(Engine):
             label = partial(by_worker, dataset.name)
             delivery = rdds.deliver(dataset.pieces(workers), label, workers)
             deliveries.append(rdds.own_shuffle(delivery, self._resources))
-        self._server = ControlServer(*driver_hosts(self._context))
+        self._server = ControlServer(*driver_hosts(self._context), fit.options.timeout)
         with ExitStack() as unless_launched:
             unless_launched.enter_context(closing(self._server))
             strategy = pack_for_workers(self.strategy)
@@ -138,7 +135,10 @@ class BarrierEngine(Engine):
     def _send(self, ranks: Sequence[int], command: Callable[..., Any], *arguments: Any) -> None:
         message = wire.dumps((command, arguments))
         for rank in ranks:
-            self._server.send(rank, message)
+            try:
+                self._server.send(rank, message)
+            except TimeoutError:
+                raise timed_out("A worker", self.fit.options.timeout) from None
 
     def _gather(self, ranks: Iterable[int], kind: str) -> list[Any]:
         answers: dict[int, Any] = {}
@@ -147,7 +147,7 @@ class BarrierEngine(Engine):
             try:
                 event = self._server.events.get(timeout=min(1.0, timeout))
             except queue.Empty:
-                if kind == "joined" and not answers:
+                if kind == "joined" and not answers and not self.fit.jobs.runs_last_stage():
                     heard_at = time.monotonic()  # waiting for busy slots is not a hang
                     if resources.task_slots(self._context) < self.plan.workers:
                         raise WorkerLostError("An executor was lost before the start.") from None

@@ -6,7 +6,14 @@ from torch import Tensor
 
 from sparkopt.engines.barrier.group import Group
 from sparkopt.optim.layerwise import Statistics
-from sparkopt.strategies.exchanges import Exchange, Share, SumAtDriver, SumAtOwners, SumByKey
+from sparkopt.strategies.exchanges import (
+    Collect,
+    Exchange,
+    Share,
+    SumAtDriver,
+    SumAtOwners,
+    SumByKey,
+)
 from sparkopt.worker.plan import Plan
 from sparkopt.worker.state import Keyed
 from sparkopt.worker.timings import Timings
@@ -57,6 +64,11 @@ class GroupExchanges:
         with self._timings.of("exchange"):
             self._group.all_reduce(vector)
             return SumAtDriver(vector, None if terms is None else self._group.shared_sums(terms))
+
+    def collected(self) -> list[Any]:
+        own = [exchange.item for exchange in self.sent if isinstance(exchange, Collect)]
+        with self._timings.of("exchange"):
+            return [item for items in self._group.all_gather_objects(own) for item in items]
 
     def _latest(self, kind: type[Kind]) -> Kind:
         return next(exchange for exchange in reversed(self.sent) if isinstance(exchange, kind))

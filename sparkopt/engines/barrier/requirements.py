@@ -23,7 +23,9 @@ def driver_hosts(context: SparkContext) -> tuple[str, str]:
     return host if bound in ("0.0.0.0", "::") else bound, host
 
 
-def check_cluster(context: SparkContext, workers: int, allow_unencrypted: bool) -> None:
+def check_cluster(
+    context: SparkContext, workers: int, allow_unencrypted: bool, slot_timeout: float = 0
+) -> None:
     """Refuse at once what Spark would refuse after ten minutes, or must not be done unsaid."""
     if resources.is_enabled(context, resources.DYNAMIC_ALLOCATION):
         raise ClusterError(
@@ -43,7 +45,10 @@ def check_cluster(context: SparkContext, workers: int, allow_unencrypted: bool) 
             f"The driver cannot listen on {driver_hosts(context)[0]} ({error}); set "
             'spark.driver.bindAddress to one of its own addresses, or use engine="rdd".'
         ) from None
-    if (slots := resources.await_slots(context, workers)) < workers:
+    slots = resources.await_slots(context, workers)
+    if slots < workers <= resources.most_slots(context):  # a lost executor may be on its way back
+        slots = resources.await_slots(context, workers, slot_timeout)
+    if slots < workers:
         raise ClusterError(
             f'engine="barrier" needs {workers} task slots at once, and the cluster has '
             f'{slots}; lower num_workers, add executors, or use engine="rdd".'

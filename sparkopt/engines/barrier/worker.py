@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import torch
 from pyspark import BarrierTaskContext, Broadcast
@@ -27,6 +26,7 @@ from sparkopt.engines.barrier.group import Group, PeerLost
 from sparkopt.strategies.exchanges import advance
 from sparkopt.strategies.strategy import ReplicaPhase, Round, Strategy, Worker
 from sparkopt.worker.device import task_device
+from sparkopt.worker.evaluation import Evaluation
 from sparkopt.worker.model import GlobalModel
 from sparkopt.worker.replica import Replica
 from sparkopt.worker.state import LocalState, UpdateState
@@ -84,11 +84,11 @@ class BarrierWorker:
     ) -> None:
         self._rank, self._driver, self._spool, self._stack = rank, driver, spool, stack
         self._strategy: Strategy = pickle.loads(launch.pickled_strategy)
-        self._plan = self._strategy.plan
+        self._plan, self._order = self._strategy.plan, launch.order
         task = BarrierTaskContext.get()
         self._device = task_device(task, self._plan.device)
         self._address = _own_address(task.getTaskInfos()[rank].address, driver)
-        self._replica = Replica(pickle.loads(launch.program.value), self._plan, self._device)
+        self._replica = Replica(launch.program.value, self._plan, self._device)
         chunks = partial(spooled_chunk, spool, "training")
         self._feed = Feed(launch.order, rank, self._plan.workers, chunks)
         self._store_socket: socket.socket | None = None
@@ -116,7 +116,7 @@ class BarrierWorker:
         self._group = self._stack.enter_context(closing(group))
 
     def load(self, model: GlobalModel, local: LocalState, shard: UpdateState | None) -> None:
-        self._model = model.beside(self._replica)
+        self._model = model.beside(self._replica.weights)
         self._local = self._strategy.open_local(self._rank, self._replica, local)
         if shard is not None:
             weights = self._model.weights[self._plan.cut[self._rank]]
@@ -129,23 +129,21 @@ class BarrierWorker:
             results = [self._run(round_) for round_ in rounds]
         return None if self._rank else (results, self._timings)
 
-    def evaluate(
-        self, weights: Round[Tensor] | None, chunks: int, rows: int
-    ) -> dict[str, np.ndarray]:
+    def evaluate(self, weights: Round[Tensor] | None, chunks: int) -> Evaluation:
         def batches() -> Iterator[pa.RecordBatch]:
-            for batch in validation_batches(self._spool, chunks, rows):
+            for batch in validation_batches(self._spool, chunks, self._order, self._plan.workers):
                 self._driver.heartbeat()
                 yield batch
 
         model, replica = self._model, self._replica
         if weights is None:
             replica.load(model)
-            return replica.evaluate(batches(), self._rank)
+            return replica.evaluate(batches(), self._rank, self._order.batch_size)
         trained = model.weights.clone()  # they may be the replica's own memory
         replica.load(replace(model, weights=self._run(weights)))
-        totals = replica.evaluate(batches(), self._rank)
+        found = replica.evaluate(batches(), self._rank, self._order.batch_size)
         model.weights.copy_(trained)
-        return totals
+        return found
 
     def model(self) -> GlobalModel:
         return self._model

@@ -5,17 +5,17 @@ with `reduceByKey`, and the driver collects or aggregates the outcome. State is 
 place: a phase makes a new cached RDD, so a retried task cannot apply an update twice.
 """
 
+import logging
 import math
 import pickle
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 from pyspark import RDD, Broadcast, SparkContext
 from torch import Tensor
 
@@ -23,10 +23,10 @@ from sparkopt.cluster import interrupts, rdds, resources
 from sparkopt.data.dataset import Dataset, by_worker
 from sparkopt.engines.engine import Engine, EngineOptions, FitContext, Result
 from sparkopt.engines.rdd import tasks
-from sparkopt.engines.rdd.records import Output
+from sparkopt.engines.rdd.records import Output, Trailer
 from sparkopt.errors import ClusterError, SparkOptError
 from sparkopt.optim import wire
-from sparkopt.strategies.exchanges import SumAtDriver, add_by_key
+from sparkopt.strategies.exchanges import SumAtDriver
 from sparkopt.strategies.strategy import (
     Footprint,
     Placement,
@@ -35,11 +35,14 @@ from sparkopt.strategies.strategy import (
     ShardPhase,
     Strategy,
 )
+from sparkopt.worker.evaluation import Evaluation
 from sparkopt.worker.model import GlobalModel
+from sparkopt.worker.pickling import pack_for_workers
 from sparkopt.worker.plan import Plan
-from sparkopt.worker.program import pack_for_workers
 from sparkopt.worker.state import LocalState, UpdateState
 from sparkopt.worker.timings import Timings
+
+logger = logging.getLogger("sparkopt")
 
 _FAN_IN = 4  # of the aggregation tree, at whose root the driver receives at most one more
 
@@ -79,6 +82,11 @@ class RddEngine(Engine):
         aggregated = min(workers, _FAN_IN + 1) * footprint.summed
         largest = max(footprint.shared, footprint.fetched, aggregated)
         resources.check_result_size(context, int(largest))
+        if str(context.getConf().get("spark.python.worker.reuse", "true")).lower() == "false":
+            logger.warning(
+                "spark.python.worker.reuse is false, so every task starts Python and imports "
+                'torch, and a step takes many seconds; set it to true, or use engine="barrier".'
+            )
 
     @staticmethod
     def workers_after_loss(context: SparkContext, options: EngineOptions, workers: int) -> int:
@@ -107,20 +115,19 @@ class RddEngine(Engine):
         results, timings = [], Timings()
         for round_ in rounds:
             with self._jobs(round_.description):
-                outcome = _JobOutcome(self._stages(round_), self.plan, timings)
+                outcome = _JobOutcome(self._stages(round_), self.plan)
                 results.append(round_.conclude(self.plan, self._model, outcome))
+            timings.add(outcome.trailer.timings)
         return results, timings
 
-    def evaluate(self, weights: Round[Tensor] | None) -> dict[str, np.ndarray]:
+    def evaluate(self, weights: Round[Tensor] | None) -> list[Evaluation]:
         model = self._model
         if weights is not None:
             model = replace(model, weights=self.run([weights])[0][0])
-        chunks, rows = self.fit.validation_cut(self.plan.workers)
         with self._jobs("validate"):
             published = self._publish(model, self._passing)
-            task = partial(tasks.evaluate, self._attempt, published, chunks, rows)
-            totals = rdds.apply(self._validation, task).collect()
-        return reduce(add_by_key, map(pickle.loads, totals))
+            task = partial(tasks.evaluate, self._attempt, published, self.fit.validation_chunks)
+            return list(map(pickle.loads, rdds.apply(self._validation, task).collect()))
 
     def model(self) -> GlobalModel:
         return self._model
@@ -245,31 +252,33 @@ class RddEngine(Engine):
                 rdds.apply(idle, self._attempt.forget).collect()
 
 
-class _JobOutcome(NamedTuple):
+class _JobOutcome:
     """The last stage of a round. Asking for its outcome runs the job."""
 
-    stage: _Stage
-    plan: Plan
-    timings: Timings
+    def __init__(self, stage: _Stage, plan: Plan) -> None:
+        self._stage, self._plan = stage, plan
+        self.trailer = Trailer()
 
     def gather(self, into: Tensor) -> Any:
-        source, produce = self.stage
+        source, produce = self._stage
         records = rdds.apply(source, partial(tasks.shared, produce)).collect()
-        for rank, (share, timings) in enumerate(map(wire.loads, records)):
-            into[self.plan.cut[rank]] = share.values
+        for rank, (share, trailer) in enumerate(map(wire.loads, records)):
+            into[self._plan.cut[rank]] = share.values
+            self.trailer.add(trailer)
             if rank == 0:
                 note = share.note
-                self.timings.add(timings)
         return note
 
     def sum_at_driver(self) -> SumAtDriver:
-        source, produce = self.stage
-        depth = max(math.ceil(math.log(self.plan.workers, _FAN_IN)), 1)
+        source, produce = self._stage
+        depth = max(math.ceil(math.log(self._plan.workers, _FAN_IN)), 1)
         terms: RDD = rdds.pipe(source, partial(tasks.term, produce))
         summed: Any = terms.treeAggregate(None, tasks.add_terms, tasks.add_terms, depth)
-        total, timings = summed
-        self.timings.add(timings)
+        total, self.trailer = summed
         return total
+
+    def collected(self) -> list[Any]:
+        return [item for _, item in sorted(self.trailer.collected, key=lambda pair: pair[0])]
 
 
 def _check_record(size: float, what: str, cure: str) -> None:

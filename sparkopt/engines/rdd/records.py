@@ -14,12 +14,25 @@ from torch import Tensor
 
 from sparkopt.cluster import rdds
 from sparkopt.optim import wire
-from sparkopt.strategies.exchanges import Exchange, SumAtOwners, SumByKey, add_by_key
+from sparkopt.strategies.exchanges import Collect, Exchange, SumAtOwners, SumByKey, add_by_key
 from sparkopt.worker.plan import Plan
 from sparkopt.worker.state import Keyed
 from sparkopt.worker.timings import Timings
 
-_KEPT, _SLICES, _TIMINGS = "kept", "slices", "timings"
+_KEPT, _SLICES, _TRAILERS = "kept", "slices", "trailers"
+
+
+@dataclass
+class Trailer:
+    """What follows a round's tensors to the driver, by way of rank 0."""
+
+    timings: Timings = field(default_factory=Timings)  # of rank 0 alone
+    collected: list[tuple[int, Any]] = field(default_factory=list)  # each with its sender
+
+    def add(self, other: "Trailer") -> "Trailer":
+        self.timings.add(other.timings)
+        self.collected += other.collected
+        return self
 
 
 @dataclass
@@ -29,7 +42,13 @@ class Output:
     state: Any = None
     weights: Tensor | None = None  # of a shard
     sent: list[Exchange] = field(default_factory=list)
-    timings: Timings = field(default_factory=Timings)  # of the round so far
+    timings: Timings = field(default_factory=Timings)
+    earlier: Trailer = field(default_factory=Trailer)  # what rank 0 got from the earlier phases
+
+    def trailer(self, rank: int) -> Trailer:
+        """This phase's own."""
+        items = [(rank, sent.item) for sent in self.sent if isinstance(sent, Collect)]
+        return Trailer(Timings() if rank else self.timings, items)
 
     def to_record(self) -> bytes:
         return _record(_KEPT, 0, self)
@@ -54,8 +73,8 @@ def addressed(plan: Plan, rank: int, output: Output) -> Iterator[tuple[int, byte
                         by_receiver[receiver][key] = term
                 for receiver, own in by_receiver.items():
                     yield receiver, _record(topic, rank, own)
-    if rank == 0:
-        yield 0, _record(_TIMINGS, 0, output.timings)
+    if (trailer := output.trailer(rank)).collected or rank == 0:
+        yield 0, _record(_TRAILERS, rank, trailer)
 
 
 class ShuffleInbox:
@@ -71,9 +90,8 @@ class ShuffleInbox:
         (output,) = self._received(_KEPT)
         return output
 
-    def earlier_timings(self) -> Timings:
-        """Those of the latest phase, which include the ones before it."""
-        return max(self._received(_TIMINGS), key=lambda t: t.total, default=Timings())
+    def trailers(self) -> Trailer:
+        return reduce(Trailer.add, self._received(_TRAILERS), Trailer())
 
     def sum_at_owner(self) -> tuple[Tensor, Tensor]:
         with self._timings.of("exchange"):

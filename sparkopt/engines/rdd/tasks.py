@@ -19,7 +19,7 @@ from sparkopt.cluster import rdds
 from sparkopt.data.feed import Feed, assemble, validation_batches
 from sparkopt.data.order import BatchAddress, Order
 from sparkopt.data.spool import Spool, from_blob, to_blob
-from sparkopt.engines.rdd.records import Output, ShuffleInbox, addressed
+from sparkopt.engines.rdd.records import Output, ShuffleInbox, Trailer, addressed
 from sparkopt.optim import wire
 from sparkopt.optim.layerwise import Statistics
 from sparkopt.strategies.exchanges import Share, SumAtDriver, add_by_key, advance, alone
@@ -32,7 +32,7 @@ from sparkopt.worker.timings import Timings
 Records = Iterable[bytes]
 Producer = Callable[[int, Records], Output]
 LayerRow = tuple[np.ndarray, np.ndarray]  # one layer's sums and maxima
-Term = tuple[SumAtDriver, Timings]
+Term = tuple[SumAtDriver, Trailer]
 
 # Only caches: a task overwrites all of a replica's state before it uses it.
 _strategies: dict[str, Strategy] = {}
@@ -64,10 +64,11 @@ class Attempt:
     def replica(self, model: GlobalModel) -> Replica:
         plan = self.strategy.plan
         device = task_device(TaskContext.get(), plan.device)
+        key = (self.name, device)
+        if key in _replicas and not _replicas[key].changes.can_load(model):
+            del _replicas[key]
         replica: Replica = _cached(
-            _replicas,
-            (self.name, device),
-            lambda: Replica(pickle.loads(self.program.value), plan, device),
+            _replicas, key, lambda: Replica(self.program.value, plan, device)
         )
         replica.load(model)
         return replica
@@ -125,7 +126,7 @@ def on_shard(
         shard = attempt.strategy.open_shard(rank, kept.weights, kept.state)
     with timings.of("compute"):
         sent = advance(phase.run(shard, inbox), totals_of)
-    return Output(shard.state(), shard.weights, sent, timings.add(inbox.earlier_timings()))
+    return Output(shard.state(), shard.weights, sent, timings, inbox.trailers())
 
 
 def kept_output(_: int, records: Records) -> Output:
@@ -161,22 +162,24 @@ def shared(produce: Producer, rank: int, records: Records) -> Iterator[bytes]:
     output = produce(rank, records)
     share = output.sent[-1]
     assert isinstance(share, Share)
-    yield wire.dumps((Share(share.values), None) if rank else (share, output.timings))
+    yield wire.dumps(
+        (Share(share.values) if rank else share, output.earlier.add(output.trailer(rank)))
+    )
 
 
 def term(produce: Producer, rank: int, records: Records) -> Iterator[Term]:
     output = produce(rank, records)
     sent = output.sent[-1]
     assert isinstance(sent, SumAtDriver)
-    yield sent._replace(vector=sent.vector.cpu()), Timings() if rank else output.timings
+    yield sent._replace(vector=sent.vector.cpu()), output.earlier.add(output.trailer(rank))
 
 
 def add_terms(total: Term | None, other: Term | None) -> Term | None:
     if total is None or other is None:
         return total or other
-    (ours, timings), (theirs, more) = total, other
+    (ours, trailer), (theirs, more) = total, other
     terms = None if ours.terms is None else add_by_key(ours.terms, theirs.terms or {})
-    return SumAtDriver(ours.vector + theirs.vector, terms), timings.add(more)
+    return SumAtDriver(ours.vector + theirs.vector, terms), trailer.add(more)
 
 
 def state_of(rank: int, records: Records) -> Iterator[bytes]:
@@ -204,10 +207,11 @@ def _rows(chunk: bytes) -> pa.RecordBatch | None:
 
 
 def evaluate(
-    attempt: Attempt, published: Broadcast, chunks: int, rows: int, rank: int, pieces: Records
+    attempt: Attempt, published: Broadcast, chunks: int, rank: int, pieces: Records
 ) -> Iterator[bytes]:
     replica = attempt.replica(wire.loads(published.value))
     with closing(Spool()) as spool:
         for piece in pieces:
             spool.add(*rdds.unlabelled(piece))
-        yield pickle.dumps(replica.evaluate(validation_batches(spool, chunks, rows), rank))
+        batches = validation_batches(spool, chunks, attempt.order, replica.plan.workers)
+        yield pickle.dumps(replica.evaluate(batches, rank, attempt.order.batch_size))

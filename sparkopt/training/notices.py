@@ -1,0 +1,113 @@
+"""What the driver can tell, before the first step, will differ from a plain loop."""
+
+from collections.abc import Iterator, Sequence
+from inspect import unwrap
+
+from torch import nn
+from torch.optim import Optimizer
+
+from sparkopt.optim import BMUF, KFAC, LayerwiseOptimizer
+from sparkopt.training.objects import UserObjects
+from sparkopt.worker.changes import unplain
+from sparkopt.worker.named_state import is_plain
+from sparkopt.worker.pickling import gradient_hooks
+from sparkopt.worker.plan import Plan
+from sparkopt.worker.probes import mixing_layers
+
+
+def notices(objects: UserObjects, plan: Plan) -> Iterator[str]:
+    """Each says what happens, and how to have it otherwise."""
+    yield from _of_modes(objects.model)
+    with objects.in_training_modes():
+        yield from _of_model(objects, plan)
+    yield from _of_optimizer(objects, plan)
+
+
+def _of_modes(model: nn.Module) -> Iterator[str]:
+    if not model.training:
+        yield (
+            "The model is in evaluation mode, so all of it is switched to training mode. To keep a "
+            "part frozen, call model.train() and then eval() on that part before fit."
+        )
+        return
+    children = (
+        (f"{path}.{name}".lstrip("."), child)
+        for path, parent in model.named_modules()
+        for name, child in parent.named_children()
+        if parent.training
+    )
+    if left := [name for name, child in children if not child.training]:
+        yield (
+            "These modules stay in evaluation mode, with no dropout, gradient checkpointing or "
+            f"batch statistics: {_listed(left)}. A pretrained model loads that way; call "
+            "model.train() before fit to train them normally."
+        )
+
+
+def _of_model(objects: UserObjects, plan: Plan) -> Iterator[str]:
+    modules = dict(objects.model.named_modules())
+    if any(getattr(module, "_compiled_call_impl", None) for module in modules.values()):
+        yield (
+            "model.compile() does not reach the workers, which run uncompiled; pass "
+            "torch.compile(model) as the model instead."
+        )
+    if plan.workers > 1 or plan.micro_batch_size:
+        if norms := mixing_layers(objects.model):
+            yield (
+                f"Batch norm ({_listed(norms)}) takes its statistics from one worker's rows, so "
+                "the model depends on the number of workers and on micro_batch_size. GroupNorm, "
+                "LayerNorm, or a batch norm left in evaluation mode does not."
+            )
+        if scaled := [n for n, m in modules.items() if getattr(m, "scale_grad_by_freq", False)]:
+            yield (
+                f"With scale_grad_by_freq, {_listed(scaled)} counts its ids in one worker's rows, "
+                "so the model depends on the number of workers and on micro_batch_size."
+            )
+        if hooked := [n for n, p in objects.named.parameters.items() if any(gradient_hooks(p))]:
+            yield (
+                f"The gradient hooks of {_listed(hooked)} get one worker's part of the gradient, "
+                "which is exact only for a linear hook, such as a mask. To clip, pass "
+                "clip_grad_norm or clip_grad_value."
+            )
+    if lost := [n for n, value in objects.named.extra_states().items() if not is_plain(value)]:
+        yield unplain(_listed(lost))
+
+
+def _of_optimizer(objects: UserObjects, plan: Plan) -> Iterator[str]:
+    for optimizer in objects.optimizers:
+        name = type(optimizer).__name__
+        if _has_step_hooks(optimizer):
+            yield (
+                f"The step hooks of {name} are never called, since it steps on the workers; use a "
+                "scheduler or a Callback, or override `step` in a subclass of a torch optimizer."
+            )
+        for base in (LayerwiseOptimizer, BMUF, KFAC):
+            if isinstance(optimizer, base) and _overrides_step(type(optimizer), base):
+                cure = "`measure` and `apply`" if base is LayerwiseOptimizer else "the inner one's"
+                yield f"{name}.step is never called, since its work is sharded; override {cure}."
+    name, findings = type(objects.optimizer).__name__, objects.findings
+    if findings.rebuilding:
+        yield (
+            f'{name} changes attributes of its own, which engine="rdd", a checkpoint and a second '
+            "fit all lose; keep what changes in `state` or `param_groups`."
+        )
+    if findings.cutting_between_modules and plan.sharded:
+        yield (
+            f"{name} looks at several modules together, and each shard sees only its own, so the "
+            'model depends on the number of workers; use engine="barrier", shard_optimizer=False.'
+        )
+
+
+def _overrides_step(kind: type[Optimizer], base: type[Optimizer]) -> bool:
+    """Unwrapped, since torch wraps `step` anew in each class that it instantiates."""
+    return unwrap(kind.step) is not unwrap(base.step)
+
+
+def _has_step_hooks(optimizer: Optimizer) -> bool:
+    hooks = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+    return any(getattr(optimizer, name, None) for name in hooks)
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = ", ".join(repr(name or "the model") for name in names[:5])
+    return shown if len(names) <= 5 else f"{shown} and {len(names) - 5} more"

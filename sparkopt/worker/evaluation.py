@@ -1,0 +1,98 @@
+"""Validation: what one worker finds on its rows, and the figures over all workers."""
+
+import math
+import pickle
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparkopt.worker import metric_objects, probes
+from sparkopt.worker.copies import Copies
+from sparkopt.worker.measures import accuracy, mixed_units, total_and_count
+from sparkopt.worker.pickling import pack_for_workers
+from sparkopt.worker.program import Program
+from sparkopt.worker.summary import Remark
+from sparkopt.worker.tensors import Batch
+
+_PROBED_BATCHES = 8  # a rare class may be missing from the first few
+
+
+@dataclass
+class Evaluation:
+    """One worker's findings."""
+
+    totals: dict[str, list[float]]  # a sum and a count, for the loss and each metric function
+    units: dict[str, set[str | None]]  # that each of those counts was in
+    accumulators: dict[str, bytes]  # pickled, for each metric object
+    remark: Remark
+
+
+@torch.no_grad()
+def evaluate(
+    program: Program,
+    batches: Iterable[tuple[Batch, float]],
+    device: torch.device,
+    remark: Remark,
+    copies: Copies | None,
+) -> Evaluation:
+    """Each batch comes with its fraction of a batch of training. The caller sets the modes.
+
+    With `copies`, the metric functions are probed.
+    """
+    metrics = program.metrics.items()
+    objects = {
+        n: metric_objects.accumulator(m) for n, m in metrics if metric_objects.is_metric_object(m)
+    }
+    functions: dict[str, Any] = {name: metric for name, metric in metrics if name not in objects}
+    totals: dict[str, Tensor] = defaultdict(
+        lambda: torch.zeros(2, dtype=torch.float64, device=device)
+    )
+    units = defaultdict(set)
+    with program.autocast(device):
+        for number, (batch, fraction) in enumerate(batches):
+            output = program.forward(batch.inputs)
+            values = {"accuracy": accuracy(output, batch)}
+            values["loss"] = program.loss_of(output, batch, fraction)
+            for name, function in functions.items():
+                values[name] = total_and_count(function, output, batch, fraction)
+            for name, value in values.items():
+                if value is not None:
+                    totals[name][0] += value.total
+                    totals[name][1] += value.counted
+                    units[name].add(value.unit)
+            for accumulator in objects.values():
+                accumulator.update(output, batch.target)
+            if copies is not None and number < _PROBED_BATCHES:
+                remark.notices += probes.of_metrics(copies, functions, output, batch)
+    pickled = {name: pack_for_workers(own) for name, own in objects.items()} if totals else {}
+    sums = {name: pair.tolist() for name, pair in totals.items()}
+    return Evaluation(sums, units, pickled, remark)
+
+
+def figures(evaluations: Sequence[Evaluation]) -> dict[str, float]:
+    """The loss, then each metric, over the rows of all the workers."""
+    found = {"loss": math.nan}
+    for name in dict.fromkeys(name for own in evaluations for name in own.totals):
+        pairs = [own.totals[name] for own in evaluations if name in own.totals]
+        total, count = map(sum, zip(*pairs, strict=True))
+        if _units(evaluations, name) == {"batches"}:
+            count = max(count, 1)  # all the rows do not fill one batch
+        found[name] = total / count if count else math.nan
+    for name in dict.fromkeys(name for own in evaluations for name in own.accumulators):
+        parts = [pickle.loads(own.accumulators[name]) for own in evaluations if own.accumulators]
+        found.update(metric_objects.figures(name, parts))
+    return found
+
+
+def notices(evaluations: Sequence[Evaluation]) -> Iterator[str]:
+    for name in dict.fromkeys(name for own in evaluations for name in own.units):
+        if len(_units(evaluations, name)) > 1:
+            yield mixed_units(name if name == "loss" else f"metric {name!r}")
+
+
+def _units(evaluations: Sequence[Evaluation], name: str) -> set[str]:
+    return {unit for own in evaluations for unit in own.units.get(name, ()) if unit}

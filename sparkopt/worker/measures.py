@@ -1,0 +1,179 @@
+"""Calling a loss or a metric function, and turning its result into a sum and a count."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from sparkopt.errors import WorkerError
+from sparkopt.worker.tensors import Batch
+
+Measure = Callable[[Any, Any], Any]  # a loss or a metric
+Count = Tensor | float
+Options = dict[str, Any]
+UNITS = ("rows", "counts", "batches")  # of a mean, of (sum, count) or its like, and of a plain sum
+
+# With class indices as their last argument, these divide by the weight of the counted targets.
+_OVER_TARGETS = (F.cross_entropy, F.nll_loss, getattr(F, "linear_cross_entropy", None))
+
+
+class Measured(NamedTuple):
+    """A sum and a count that add up over the parts of a batch, as long as they have one unit."""
+
+    total: Tensor
+    counted: Count
+    unit: str | None  # one of `UNITS`, or None for a count that is also the number of rows
+
+
+def total_and_count(measure: Measure, output: Any, batch: Batch, fraction: float) -> Measured:
+    """`batch` is this `fraction` of a step's rows."""
+    value, options = _observed(measure, output, batch.target)
+    paired = isinstance(value, tuple | list)
+    if batch.weight is not None and (paired or _widened(value).dim() == 0):
+        raise WorkerError(
+            "With a weight column, the loss and the metrics must return one value per row; "
+            'pass reduction="none".'
+        )
+    if paired:
+        return _counted(_widened(value[0]).reshape(()), value[1], batch.rows)
+    value = _widened(value)
+    if options is not None and options["reduction"] == "sum":
+        return Measured(value, fraction, "batches")
+    if options is not None:
+        count = _weight_of_targets(options["target"], options["weight"], options["ignore_index"])
+        if isinstance(count, Tensor):
+            return _counted(value.where(count > 0, 0) * count, count, batch.rows)
+        return _counted(value * count if count else value.new_zeros(()), count, batch.rows)
+    if value.dim() == 0:
+        return Measured(value * batch.rows, batch.rows, "rows")
+    if len(value) != batch.rows:
+        raise WorkerError(
+            f"A loss or metric returned the shape {list(value.shape)} for {batch.rows} rows; "
+            "return the mean, one value per row, or (sum, count)."
+        )
+    per_row = value.reshape(batch.rows, -1).mean(dim=1)
+    if batch.weight is None:
+        return Measured(per_row.sum(), batch.rows, "rows")
+    return Measured((per_row * batch.weight).sum(), batch.weight.sum(), "counts")
+
+
+def _counted(total: Tensor, count: Any, rows: int) -> Measured:
+    if isinstance(count, Tensor) and not count.is_cpu:  # where reading it would wait
+        return Measured(total, count.detach().reshape(()), "counts")
+    return Measured(total, float(count), None if float(count) == rows else "counts")
+
+
+def mixed_units(name: str) -> str:
+    return (
+        f"The {name} is a mean over rows on some rows, and a sum or a mean over targets on others, "
+        "so its parts do not add up. Return (sum, count) from every branch of it."
+    )
+
+
+def _observed(measure: Measure, output: Any, target: Any) -> tuple[Any, Options | None]:
+    """The value, and the arguments of torch's loss behind it if that is not a mean over rows."""
+    is_module = type(measure) is nn.CrossEntropyLoss and measure.reduction == "mean"
+    is_usual = is_module or measure is F.cross_entropy
+    if is_usual and isinstance(target, Tensor) and not target.is_floating_point():
+        # Watching the call would add 2% to a small model's step.
+        options = {name: getattr(measure, name, None) for name in ("weight", "ignore_index")}
+        return _call(measure, output, target), options | {"reduction": "mean", "target": target}
+    watched = _TorchLosses(measure)
+    value = _call(watched, output, target)
+    return value, watched.options_behind(value)
+
+
+class _TorchLosses(TorchFunctionMode):
+    """Sees the calls of torch's losses whose result is not a mean over rows, however they are made.
+
+    A function, a module, a partial and a lambda all end in `torch.nn.functional`.
+    """
+
+    def __init__(self, measure: Measure) -> None:
+        self._measure = measure
+        self._calls: list[tuple[Tensor, int, Options]] = []
+
+    def __call__(self, output: Any, target: Any) -> Any:
+        with self:
+            return self._measure(output, target)
+
+    def options_behind(self, value: Any) -> Options | None:
+        """The arguments of such a call, if `value` is its untouched result."""
+        for result, version, options in self._calls:
+            if value is result and result._version == version:
+                return options
+        return None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result, reduction = func(*args, **kwargs), kwargs.get("reduction")
+        if reduction == "mean":
+            is_such = func in _OVER_TARGETS and not args[-1].is_floating_point()
+        else:
+            is_such = reduction == "sum" and func.__module__ == F.__name__
+        if is_such and kwargs.get("size_average") is None and kwargs.get("reduce") is None:
+            self._calls.append((result, result._version, {"target": args[-1], **kwargs}))
+        return result
+
+
+def _weight_of_targets(target: Tensor, class_weights: Tensor | None, ignored: int | None) -> Count:
+    """If it is zero, the mean over these targets is NaN."""
+    ignored = -100 if ignored is None else ignored
+    if class_weights is None and target.is_cpu and target.dim() == 1 and len(target) <= 1024:
+        return len(target) - target.tolist().count(ignored)  # faster than any tensor operation
+    counted = target != ignored
+    weights = (
+        counted if class_weights is None else class_weights[(target * counted).long()] * counted
+    )
+    return weights.sum().item() if target.is_cpu else weights.sum()
+
+
+def _call(measure: Measure, output: Any, target: Any) -> Any:
+    """Keep [rows, 1] against [rows] from broadcasting to [rows, rows].
+
+    The target is reshaped only on evidence, since the function may squeeze the output itself.
+    """
+    tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
+    shapes = (output.shape, target.shape) if tensors else ((), ())
+    if shapes[0] != (*shapes[1], 1) and shapes[1] != (*shapes[0], 1):
+        return measure(output, target)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Using a target size")
+        try:
+            value = measure(output, target)
+            if getattr(value, "shape", None) != (len(target), len(target)):
+                return value
+        except (UserWarning, ValueError) as error:
+            if "target size" not in str(error).lower():
+                raise
+    wide = torch.promote_types(output.dtype, torch.float32)
+    return measure(output, target.reshape(output.shape).to(wide))
+
+
+def _widened(value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        return torch.as_tensor(value, dtype=torch.float64)
+    return value if value.dtype in (torch.float32, torch.float64) else value.float()
+
+
+def accuracy(output: Any, batch: Batch) -> Measured | None:
+    """Hits and their count, if this is classification; negative targets are ignored ones."""
+    target = batch.target
+    if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
+        return None
+    if target.is_floating_point() or output.dim() < 2:
+        return None
+    if (output.shape[0], *output.shape[2:]) == target.shape and output.shape[1] > 1:
+        predicted = output.argmax(dim=1)
+    elif output.shape[:-1] == target.shape and output.shape[-1] > 1:
+        predicted = output.argmax(dim=-1)
+    else:
+        return None
+    counted = (target >= 0).double()
+    if batch.weight is not None:
+        counted = counted * batch.weight.view(-1, *[1] * (target.dim() - 1))
+    return Measured((counted * (predicted == target)).sum(), counted.sum(), "counts")

@@ -1,0 +1,61 @@
+"""Each test here holds a fit to a plain loop, or checks that the user is told why not."""
+
+import logging
+
+import pytest
+import torch
+
+from sparkopt import Trainer
+from tests.exactness.problem import ROWS, frame_of
+
+IN_PROCESS = "in process"
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """As on a worker. Tensors this small only make threads wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def engine():
+    return IN_PROCESS
+
+
+def everywhere(test):
+    """Run a test on both real engines too."""
+    slow = [pytest.param(name, marks=pytest.mark.slow) for name in ("rdd", "barrier")]
+    return pytest.mark.parametrize("engine", [IN_PROCESS, *slow])(test)
+
+
+@pytest.fixture
+def fit(engine, request):
+    """Three full-batch epochs on two workers, so that the order of the rows does not matter."""
+
+    def fit(model, loss, optimizer, table, validation=None, epochs=3, **options):
+        options = {"batch_size": ROWS, "num_workers": 2, "progress": False} | options
+        if engine == IN_PROCESS:
+            from tests import in_process
+
+            trainer = Trainer(model, loss, optimizer, **options)
+            return in_process.fit(trainer, table, validation, epochs)
+        spark = request.getfixturevalue("spark")
+        trainer = Trainer(model, loss, optimizer, engine=engine, **options)
+        frames = (t and frame_of(spark, t) for t in (table, validation))
+        return trainer.fit(*frames, epochs=epochs)
+
+    return fit
+
+
+@pytest.fixture
+def heard(caplog):
+    """Gives the warnings so far, less the hint on speed."""
+
+    def heard():
+        ours = (r for r in caplog.records if r.name == "sparkopt" and r.levelno >= logging.WARNING)
+        return [r.getMessage() for r in ours if not r.getMessage().startswith("Scheduling")]
+
+    return heard

@@ -1,0 +1,172 @@
+"""A third engine, whose workers take turns in this process. It makes a fit cost milliseconds.
+
+The loop, the strategies and the workers' code are the real ones. As on "rdd", the program arrives
+pickled, the optimizer is always sharded, and a shard is rebuilt from its state for every round.
+"""
+
+import copy
+import tempfile
+from dataclasses import replace
+from functools import partial, reduce
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from sparkopt.checkpoint.store import Checkpoints
+from sparkopt.data.columns import inspect, pack
+from sparkopt.data.order import Order
+from sparkopt.data.scan import Fingerprint
+from sparkopt.data.spool import gather
+from sparkopt.engines.engine import Engine, FitContext
+from sparkopt.optim import Statistics
+from sparkopt.strategies import exchanges
+from sparkopt.strategies.strategy import ReplicaPhase, Worker
+from sparkopt.training.loop import Loop
+from sparkopt.training.options import _ENGINES
+from sparkopt.training.snapshots import Snapshots
+from sparkopt.training.wrappers import user_objects
+from sparkopt.worker.pickling import pack_for_workers
+from sparkopt.worker.replica import Replica
+from sparkopt.worker.tensors import storage_floats
+from sparkopt.worker.timings import Timings
+
+
+def fit(trainer, table, validation=None, epochs=1):
+    """Like `trainer.fit`, on Arrow tables. Every epoch takes the rows in the table's order."""
+    options, program = trainer._options, trainer._program
+    objects = user_objects(program, trainer.optimizer, trainer.preconditioner)
+    read = partial(Rows, trainer._selection, storage_floats(objects.layout.dtype), options)
+    with tempfile.TemporaryDirectory() as scratch, patch.dict(_ENGINES, rdd=InProcess):
+        store = Checkpoints(options.checkpoint_dir or scratch, options.keep_checkpoints)
+        snapshots = Snapshots(store, options, objects, trainer._schedules)
+        with objects.in_training_modes():
+            pickled = pack_for_workers(program)
+        context = FitContext(None, None, pickled, read(table), validation and read(validation))
+        return Loop(
+            *(snapshots.options, context, objects, trainer._schedules, snapshots, Timings()),
+            position=snapshots.begin(trainer._position, context, epochs),
+            epochs=epochs,
+            workers=options.num_workers,
+            callbacks=trainer._callbacks,
+        ).run()
+
+
+class Rows:
+    """What the loop reads of a `Dataset`."""
+
+    skipped_rows, input_shapes = 0, None
+
+    def __init__(self, selection, floats, options, table):
+        columns = {name: table[name].combine_chunks() for name in selection.columns}
+        ((shapes, rows),) = inspect(columns, selection, floats).valid_rows_by_shape()
+        self.packed = pack(columns, rows, shapes, selection, floats)
+        self.order = Order(len(rows), options.batch_size, options.seed, chunks=1)
+        self.fingerprint = Fingerprint(len(rows))
+
+    def share(self, rank, workers, batch):
+        rows = batch.offset * self.order.batch_size + np.arange(rank, batch.rows, workers)
+        return gather(self.packed, rows) if len(rows) else None
+
+
+class InProcess(Engine):
+    check_cluster = workers_after_loss = None
+
+    def start(self, placement):
+        self._model, self._ranks = placement.model, range(self.plan.workers)
+        self._replicas = [
+            Replica(self.fit.program, self.plan, torch.device("cpu")) for _ in self._ranks
+        ]
+        self._locals, self._shards = (
+            [state_of and copy.deepcopy(state_of(rank)) for rank in self._ranks]
+            for state_of in (placement.local, placement.shard)
+        )
+
+    def run(self, rounds):
+        return list(map(self._run, rounds)), Timings()
+
+    def evaluate(self, weights):
+        model = self._model if weights is None else replace(self._model, weights=self._run(weights))
+        rows, found = self.fit.validation, []
+        for rank, replica in enumerate(self._replicas):
+            replica.load(model)
+            shares = (rows.share(rank, self.plan.workers, b) for b in rows.order.batches(0))
+            found.append(replica.evaluate(filter(None, shares), rank, rows.order.batch_size))
+        return found
+
+    def model(self):
+        return self._model
+
+    def local_state(self, rank):
+        return self._locals[rank]
+
+    def shard_state(self, rank):
+        return self._shards[rank]
+
+    def close(self):
+        pass
+
+    def _run(self, round_):
+        sent = Sent(self.plan)
+        for phase in round_.phases(self.plan):
+            if isinstance(phase, ReplicaPhase):
+                for rank in self._ranks:
+                    sent.by_rank[rank] += self._on_replica(phase, rank)
+            else:
+                self._on_shards(phase, sent)
+        return round_.conclude(self.plan, self._model, sent)
+
+    def _on_replica(self, phase, rank):
+        replica = self._replicas[rank]
+        replica.load(self._model)
+        local = self.strategy.open_local(rank, replica, copy.deepcopy(self._locals[rank]))
+        rows_of = partial(self.fit.training.share, rank, self.plan.workers)
+        worker = Worker(rank, replica, self._model, local, rows_of)
+        sent = exchanges.advance(phase.run(worker), exchanges.alone)
+        if phase.changes_local:
+            self._locals[rank] = local.state()
+        return sent
+
+    def _on_shards(self, phase, sent):
+        shards = [
+            self.strategy.open_shard(rank, self._model.weights[cut].clone(), copy.deepcopy(state))
+            for rank, (cut, state) in enumerate(zip(self.plan.cut, self._shards, strict=True))
+        ]
+        running, totals = [phase.run(shard, sent.inbox(shard.rank)) for shard in shards], None
+        for _ in range(phase.reductions):
+            sums, maxima = map(torch.stack, zip(*(r.send(totals) for r in running), strict=True))
+            totals = Statistics(sums.sum(0), maxima.amax(0))
+        for own, rest in zip(sent.by_rank, running, strict=True):
+            own += [rest.send(totals), *rest]
+        if phase.changes_shard:
+            self._shards = [shard.state() for shard in shards]
+
+
+class Sent:
+    """What the workers have sent in one round."""
+
+    def __init__(self, plan):
+        self.plan, self.by_rank = plan, [[] for _ in plan.cut]
+
+    def inbox(self, rank):
+        def sum_at_owner():
+            total = sum(own.vector for own in self._all(exchanges.SumAtOwners))
+            return total[self.plan.cut[rank]], total[self.plan.layout.size :]
+
+        return SimpleNamespace(sum_at_owner=sum_at_owner)
+
+    def gather(self, into):
+        shares = self._all(exchanges.Share)
+        into.copy_(torch.cat([share.values for share in shares]))
+        return shares[0].note
+
+    def sum_at_driver(self):
+        vectors, terms = zip(*self._all(exchanges.SumAtDriver), strict=True)
+        return exchanges.SumAtDriver(sum(vectors), terms[0] and reduce(exchanges.add_by_key, terms))
+
+    def collected(self):
+        return [own.item for own in self._all(exchanges.Collect)]
+
+    def _all(self, kind):
+        return [sent for own in self.by_rank for sent in own if isinstance(sent, kind)]
