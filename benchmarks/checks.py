@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from itertools import count
 from timeit import timeit
 from types import SimpleNamespace
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -26,16 +27,25 @@ from sparkopt.strategies.strategy import Worker
 from sparkopt.strategies.synchronous import SynchronousStep
 from sparkopt.training.objects import UserObjects
 from sparkopt.worker.changes import ChangeTracker
-from sparkopt.worker.measures import Measure
+from sparkopt.worker.measures import Measure, Measured
 from sparkopt.worker.optimizer_spec import group_options
 from sparkopt.worker.pickling import pack_for_workers
 from sparkopt.worker.plan import Plan, Step
 from sparkopt.worker.program import Program
 from sparkopt.worker.replica import Replica
+from sparkopt.worker.tensors import Batch
 
 _TURNS, _STEPS_A_TURN = 200, 10
+
+
+def _unchecked_run(program: Program, batch: Batch, _: float) -> tuple[Any, Measured]:
+    assert program.loss is not None
+    output = program.forward(batch.inputs)
+    return output, Measured(program.loss(output, batch.target) * batch.rows, batch.rows, "rows")
+
+
 _WITHOUT_CHECKS = [
-    (Program, "loss_of", lambda own, out, b, _: (own.loss(out, b.target) * b.rows, b.rows, "rows")),
+    (Program, "run", _unchecked_run),
     (ChangeTracker, "load", lambda *_: None),
     (ChangeTracker, "drift", lambda *_: None),
 ]
@@ -49,13 +59,13 @@ def _lone_worker(loss: Measure) -> Callable[[], None]:
     columns, selection = {"x": images, "y": labels}, Selection.of("x", "y")
     packed = pack(columns, np.arange(rows), ((784,), ()), selection, "float32")
     program, (kind, options) = Program(model, loss), workload.recipe()
-    objects = UserObjects(program, kind(model.parameters(), **options))
+    objects = UserObjects(program, kind(model.parameters(), **options), None)
     plan = Plan(0, objects.layout, objects.spec, objects.layout.uncut(1))
     strategy = objects.strategy(plan)
     placement = strategy.place(objects.state())
     replica = Replica(pack_for_workers(program), plan, torch.device("cpu"))
     worker = Worker(0, replica, placement.model.beside(replica.weights), None, lambda _: packed)
-    shard = strategy.open_shard(0, replica.weights, placement.shard(0))
+    shard = strategy.open_shard(0, (replica.weights,), placement.shard(0))
     batch, groups, numbers = BatchAddress(0, 0, 0, rows), group_options(objects.optimizer), count(1)
 
     def take_step() -> None:

@@ -71,8 +71,10 @@ def _local_steps(model: nn.Module, device: torch.device) -> Callable[[], object]
     packed = pack(columns, np.arange(ROWS), ((784,), ()), Selection.of("x", "y"), "float64")
     bmuf = BMUF(LARS.for_module(model, lr=0.01))
     program = Program(model, F.cross_entropy)
-    objects = BMUFObjects(program, bmuf)
-    plan = Plan(0, objects.layout, objects.spec, objects.layout.uncut(1), clip_norm=5.0)
+    objects = BMUFObjects(program, bmuf, None)
+    plan = Plan(
+        0, objects.layout, objects.spec, objects.layout.uncut(1), clip_norm=5.0, synchronous=False
+    )
     strategy, state = objects.strategy(plan), objects.state()
     replica = Replica(pack_for_workers(program), plan, device)
     nn.utils.vector_to_parameters(replica.weights, model.parameters())  # as views, to be read

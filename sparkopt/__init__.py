@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from sparkopt.reporting.result import FitResult
     from sparkopt.trainer import Trainer
     from sparkopt.training.stopping import EarlyStopping
+    from sparkopt.worker.peers import all_gather
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "WorkerError",
     "WorkerLostError",
     "WorkerTimeoutError",
+    "all_gather",
     "predict",
 ]
 
@@ -44,6 +46,7 @@ _LAZY = {
     "EarlyStopping": "sparkopt.training.stopping",
     "FitResult": "sparkopt.reporting.result",
     "Trainer": "sparkopt.trainer",
+    "all_gather": "sparkopt.worker.peers",
     "predict": "sparkopt.inference",
 }
 

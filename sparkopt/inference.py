@@ -80,7 +80,9 @@ def predict(
     schema, selection = df.schema, Selection.of(features, pad=pad, collated=collate_fn is not None)
     if output.lower() in (name.lower() for name in schema.names):
         raise DataError(f"The DataFrame already has a column {output!r}; pass another `output`.")
-    program = Program(model, None, {}, transform, precision, collate_fn, on_invalid == "skip")
+    program = Program(
+        model, None, {}, transform, precision, collate_fn, on_invalid == "skip", fits=False
+    )
     scorer = _Scorer(
         uuid.uuid4().hex,
         pack_for_workers(program),
@@ -165,7 +167,7 @@ class _Scorer:
             for rows in np.split(alike, range(size, len(alike), size)):
                 packed = pack(columns, rows, shapes, self.selection, floats)
                 with torch.no_grad(), program.autocast(device):
-                    prepared, kept, _ = program.prepare(packed, device, training=False)
+                    prepared, kept, _ = program.preparation.prepare(packed, device, training=False)
                     if prepared is None:
                         continue
                     outputs = program.forward(prepared.inputs)

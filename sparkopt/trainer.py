@@ -2,45 +2,38 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
-import torch
-from pyspark import SparkContext
 from pyspark.sql import DataFrame
 from torch import nn
 from torch.optim import Optimizer
 
 from sparkopt.checkpoint.store import Checkpoints
-from sparkopt.cluster import resources
-from sparkopt.cluster.jobs import Jobs
-from sparkopt.data.dataset import DataOptions, Dataset
-from sparkopt.data.schema import locate
 from sparkopt.data.selection import Columns, Features, Selection
-from sparkopt.engines.engine import FitContext
 from sparkopt.optim import KFAC
-from sparkopt.optim.checks import require_choice, require_integer
+from sparkopt.optim.checks import require_choice
+from sparkopt.optim.several import as_one
 from sparkopt.reporting.callback import Callback
 from sparkopt.reporting.progress import ProgressReport
 from sparkopt.reporting.result import FitResult
+from sparkopt.training.ema import Ema
+from sparkopt.training.length import Length
 from sparkopt.training.loop import Loop
 from sparkopt.training.objects import UserObjects
 from sparkopt.training.options import TrainerOptions
 from sparkopt.training.position import Position
 from sparkopt.training.schedules import Schedules
 from sparkopt.training.snapshots import Snapshots
+from sparkopt.training.startup import Startup
 from sparkopt.training.stopping import EarlyStopping
+from sparkopt.training.validation import evaluate
 from sparkopt.training.wrappers import user_objects
 from sparkopt.worker.measures import Measure
 from sparkopt.worker.metric_objects import is_metric_object
-from sparkopt.worker.pickling import pack_for_workers
-from sparkopt.worker.program import Program, input_dtypes
-from sparkopt.worker.tensors import storage_floats
+from sparkopt.worker.program import Program
 from sparkopt.worker.timings import Timings
-
-_IMPORT_SECONDS = 120  # that a cold worker may take to load torch, however short `timeout` is
 
 
 class Trainer:
@@ -48,9 +41,12 @@ class Trainer:
 
     Args:
         loss: `loss(output, target)` gives the mean over rows, a value per row, or `(sum, count)`.
-        optimizer: Any torch optimizer that needs no closure, alone or inside `BMUF`.
+            None means that the model returns its own loss, as a scalar or as `.loss`.
+        optimizer: Any torch optimizer that needs no closure, or a list of them over different
+            parameters, alone or inside `BMUF`.
         features: A column, a list of columns joined into one tensor, or a dict of either, which
             the model gets as keyword arguments.
+        label: A column or a list of them, or None if the rows have no label.
         weight: A column that weighs each row in the loss and the metrics.
         batch_size: Rows in a step, over all workers.
         num_workers: None means the cluster's task slots, at most `batch_size`.
@@ -68,7 +64,9 @@ class Trainer:
             and for rows on which `transform` or `collate_fn` raises.
         precision: None, "bf16" or "fp16".
         micro_batch_size: The most rows that a worker puts through the model at once.
-        early_stopping: A patience in epochs, or an `EarlyStopping`.
+        early_stopping: A patience in validations, or an `EarlyStopping`.
+        ema_decay: Keep a moving average of the weights, validate it, and leave it in the model.
+        compile: Run the model through `torch.compile` on each worker.
         checkpoint_interval: Seconds between snapshots. None keeps their cost under 5% of the run.
         max_retries: Recoveries in a row without reaching a new snapshot.
         timeout: Seconds without progress after which a worker counts as hung.
@@ -93,8 +91,8 @@ class Trainer:
     def __init__(
         self,
         model: nn.Module,
-        loss: Measure,
-        optimizer: Optimizer,
+        loss: Measure | None,
+        optimizer: Optimizer | Sequence[Optimizer],
         *,
         features: Features = "features",
         label: Columns | None = "label",
@@ -116,6 +114,8 @@ class Trainer:
         precision: str | None = None,
         micro_batch_size: int | None = None,
         early_stopping: int | EarlyStopping | None = None,
+        ema_decay: float | None = None,
+        compile: bool = False,
         checkpoint_dir: str | os.PathLike[str] | None = None,
         checkpoint_interval: float | None = None,
         keep_checkpoints: int = 3,
@@ -152,21 +152,34 @@ class Trainer:
             shard_optimizer=shard_optimizer,
             device=device,
             seed=seed,
+            ema_decay=ema_decay,
+            compile=compile,
         )
         require_choice("scheduler_interval", scheduler_interval, ("step", "epoch"))
-        if label is None and collate_fn is None:
+        is_torchs = getattr(loss, "__module__", "").startswith("torch.nn.")
+        is_keyword = isinstance(features, Mapping) and "labels" in features
+        if is_torchs and not (label is not None or collate_fn or transform or is_keyword):
             raise ValueError("label must name a column; an autoencoder names its features again")
         self.model, self.optimizer, self.preconditioner = model, optimizer, preconditioner
+        self._ema = None if self._options.ema_decay is None else Ema(self._options.ema_decay)
         self._program = Program(
-            model, loss, dict(metrics or {}), transform, precision, collate_fn, on_invalid == "skip"
+            model,
+            loss,
+            dict(metrics or {}),
+            transform,
+            precision,
+            collate_fn,
+            skips_invalid=on_invalid == "skip",
+            needs_target=label is not None,
         )
-        # Made again by each fit, since the user may freeze layers or add groups in between.
-        self._options.check_for(user_objects(self._program, optimizer, preconditioner))
+        self._options.check_for(self._objects())
         self._selection = Selection.of(features, label, weight, pad, collate_fn is not None)
         self._program.check()
         if weight is not None and any(map(is_metric_object, self._program.metrics.values())):
             raise ValueError("a metric object cannot weigh rows: with `weight`, pass a function")
-        self._schedules = Schedules(scheduler, scheduler_interval, optimizer, preconditioner)
+        self._schedules = Schedules(
+            scheduler, scheduler_interval, as_one(optimizer), preconditioner
+        )
         self._callbacks = list(callbacks)
         if not all(isinstance(callback, Callback) for callback in self._callbacks):
             raise ValueError("callbacks must be instances of sparkopt.Callback")
@@ -174,60 +187,46 @@ class Trainer:
             self._callbacks.insert(0, ProgressReport())
         self._position = Position()
 
-    def fit(self, df: DataFrame, validation: DataFrame | None = None, epochs: int = 1) -> FitResult:
-        """Train `epochs` more; with `checkpoint_dir`, up to `epochs` in all.
+    def fit(
+        self,
+        df: DataFrame,
+        validation: DataFrame | None = None,
+        epochs: int | None = None,
+        *,
+        max_steps: int | None = None,
+        validate_every: int | None = None,
+    ) -> FitResult:
+        """Train for `epochs` or `max_steps` more, whichever ends first; by default, for one epoch.
 
-        After an error the model and the optimizer hold the last snapshot.
+        With `checkpoint_dir` they count the whole run, and not only this call. The `validation`
+        rows are evaluated after each epoch, or else after every `validate_every` steps, and at the
+        end. After an error the model and the optimizer hold the last snapshot.
         """
-        require_integer("epochs", epochs, 1)
-        options, timings = self._options, Timings()
-        objects = user_objects(self._program, self.optimizer, self.preconditioner)
+        length = Length.of(epochs, max_steps, validate_every)
+        objects, timings = self._objects(), Timings()
         frames = {"training": df} | ({} if validation is None else {"validation": validation})
-        context, *_ = map(resources.context_of, frames.values())
-        for frame in frames.values():
-            locate(self._selection, frame.schema, self._program.transform is not None)
-        self._require_validation(objects, validation)
+        startup = Startup(self._options, objects, self._selection, frames)
+        self._require_validation(objects, length, validation)
 
         with ExitStack() as stack:
             with timings.of("startup"):
-                jobs = Jobs(context)
-                stack.enter_context(jobs.supervised())
-                snapshots = Snapshots(self._checkpoints(stack), options, objects, self._schedules)
-                options = snapshots.options
-                self._check_cluster(context, objects)
-                with objects.in_training_modes():
-                    program = context.broadcast(pack_for_workers(self._program))
-                stack.callback(program.destroy)
-                jobs.retrying(
-                    partial(resources.probe_executors, context, program, self._workers(context)),
-                    "check the executors",
-                    options.max_retries,
-                    timeout=max(options.timeout, _IMPORT_SECONDS),
-                )
-            with timings.of("data"):
-                datasets = {
-                    name: self._read(jobs, f, name, objects, stack) for name, f in frames.items()
-                }
-            fit = FitContext(
-                jobs,
-                options.engine_options,
-                program,
-                datasets["training"],
-                datasets.get("validation"),
-            )
-            position = snapshots.begin(self._position.for_next_fit(), fit, epochs)
-            self._require_validation(objects, validation)  # a factory's scheduler may need it
+                store = self._checkpoints(stack)
+                snapshots = Snapshots(store, self._options, objects, self._schedules)
+            fit = startup.open(stack, timings)
+            position = snapshots.begin(self._position.for_next_fit(), fit, length)
+            self._require_validation(objects, length, validation)  # a factory's scheduler may
             loop = Loop(
-                options,
+                snapshots.options,
                 fit,
                 objects,
                 self._schedules,
                 snapshots,
                 timings,
                 position=position,
-                epochs=epochs,
-                workers=self._workers(context),
+                length=length,
+                workers=startup.workers,
                 callbacks=self._callbacks,
+                selection=self._selection,
             )
             try:
                 return loop.run()
@@ -235,9 +234,35 @@ class Trainer:
                 self._position = loop.position
                 self._schedules.leave_alone(objects.own_options)
 
-    def _require_validation(self, objects: UserObjects, validation: DataFrame | None) -> None:
+    def evaluate(self, df: DataFrame) -> dict[str, Any]:
+        """Return the model's `loss`, `rows`, `accuracy` if it classifies, and each metric on `df`.
+
+        It is a validation of the weights that the model holds now, and changes nothing.
+
+        Example:
+            >>> df = spark.range(4).selectExpr("array(id / 1) AS features", "id + 2.0 AS label")
+            >>> model = nn.Linear(1, 1)
+            >>> _ = nn.init.ones_(model.weight), nn.init.zeros_(model.bias)
+            >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            >>> Trainer(model, F.mse_loss, optimizer).evaluate(df)
+            {'loss': 4.0, 'rows': 4}
+        """
+        objects = self._objects()
+        startup = Startup(self._options, objects, self._selection, {"validation": df})
+        with ExitStack() as stack:
+            fit = startup.open(stack, Timings())
+            return evaluate(self._options, fit, objects, startup.workers)
+
+    def _objects(self) -> UserObjects:
+        """Made again for each fit, since the user may freeze layers or add groups in between."""
+        return user_objects(self._program, as_one(self.optimizer), self.preconditioner, self._ema)
+
+    def _require_validation(
+        self, objects: UserObjects, length: Length, validation: DataFrame | None
+    ) -> None:
         stopping = self._options.early_stopping
         needs = {
+            "validate_every": length.validate_every is not None,
             "NTASGD's trigger": objects.averager is not None,
             "ReduceLROnPlateau": self._schedules.needs_validation,
             "early stopping": stopping is not None and stopping.monitor.startswith("val_"),
@@ -250,31 +275,3 @@ class Trainer:
         if self._options.checkpoint_dir is not None:
             return Checkpoints(self._options.checkpoint_dir, self._options.keep_checkpoints)
         return Checkpoints(stack.enter_context(tempfile.TemporaryDirectory(prefix="sparkopt-")), 1)
-
-    def _workers(self, context: SparkContext) -> int:
-        options = self._options
-        return options.num_workers or max(min(resources.task_slots(context), options.batch_size), 1)
-
-    def _check_cluster(self, context: SparkContext, objects: UserObjects) -> None:
-        options = self._options
-        resources.await_executors(context, options.slot_timeout)
-        workers = self._workers(context)
-        footprint = options.strategy(objects, workers).footprint(objects.state_bytes())
-        options.engine_class.check_cluster(context, options.engine_options, workers, footprint)
-
-    def _read(
-        self, jobs: Jobs, df: DataFrame, name: str, objects: UserObjects, stack: ExitStack
-    ) -> Dataset:
-        options = self._options
-        data_options = DataOptions(
-            self._selection,
-            storage_floats(objects.layout.dtype),
-            options.batch_size,
-            options.seed,
-            skip_invalid=options.on_invalid == "skip",
-            has_transform=self._program.transform is not None,
-            exact_integers=round(2 / torch.finfo(input_dtypes(self.model)[0]).eps),
-        )
-        read = partial(Dataset, df, name, data_options, stack)
-        description = f"read and check the {name} data"
-        return jobs.retrying(read, description, options.max_retries, reads_input=True)

@@ -23,34 +23,37 @@ from sparkopt.engines.engine import Engine, FitContext
 from sparkopt.optim import Statistics
 from sparkopt.strategies import exchanges
 from sparkopt.strategies.strategy import ReplicaPhase, Worker
+from sparkopt.training.length import Length
 from sparkopt.training.loop import Loop
 from sparkopt.training.options import _ENGINES
 from sparkopt.training.snapshots import Snapshots
-from sparkopt.training.wrappers import user_objects
 from sparkopt.worker.pickling import pack_for_workers
 from sparkopt.worker.replica import Replica
 from sparkopt.worker.tensors import storage_floats
 from sparkopt.worker.timings import Timings
 
 
-def fit(trainer, table, validation=None, epochs=1):
+def fit(trainer, table, validation=None, epochs=None, max_steps=None, validate_every=None):
     """Like `trainer.fit`, on Arrow tables. Every epoch takes the rows in the table's order."""
-    options, program = trainer._options, trainer._program
-    objects = user_objects(program, trainer.optimizer, trainer.preconditioner)
+    options, objects = trainer._options, trainer._objects()
+    length = Length.of(epochs, max_steps, validate_every)
     read = partial(Rows, trainer._selection, storage_floats(objects.layout.dtype), options)
     with tempfile.TemporaryDirectory() as scratch, patch.dict(_ENGINES, rdd=InProcess):
         store = Checkpoints(options.checkpoint_dir or scratch, options.keep_checkpoints)
         snapshots = Snapshots(store, options, objects, trainer._schedules)
         with objects.in_training_modes():
-            pickled = pack_for_workers(program)
+            pickled = pack_for_workers(objects.program)
         context = FitContext(None, None, pickled, read(table), validation and read(validation))
-        return Loop(
+        loop = Loop(
             *(snapshots.options, context, objects, trainer._schedules, snapshots, Timings()),
-            position=snapshots.begin(trainer._position, context, epochs),
-            epochs=epochs,
+            position=snapshots.begin(trainer._position.for_next_fit(), context, length),
+            length=length,
             workers=options.num_workers,
             callbacks=trainer._callbacks,
-        ).run()
+            selection=trainer._selection,
+        )
+        result, trainer._position = loop.run(), loop.position
+    return result
 
 
 class Rows:
@@ -129,9 +132,10 @@ class InProcess(Engine):
         return sent
 
     def _on_shards(self, phase, sent):
+        weights = self._model.weights.clone()
         shards = [
-            self.strategy.open_shard(rank, self._model.weights[cut].clone(), copy.deepcopy(state))
-            for rank, (cut, state) in enumerate(zip(self.plan.cut, self._shards, strict=True))
+            self.strategy.open_shard(rank, self.plan.segments(weights, rank), copy.deepcopy(state))
+            for rank, state in enumerate(self._shards)
         ]
         running, totals = [phase.run(shard, sent.inbox(shard.rank)) for shard in shards], None
         for _ in range(phase.reductions):
@@ -152,13 +156,21 @@ class Sent:
     def inbox(self, rank):
         def sum_at_owner():
             total = sum(own.vector for own in self._all(exchanges.SumAtOwners))
-            return total[self.plan.cut[rank]], total[self.plan.layout.size :]
+            return total[self.plan.cut[rank]], total[self.plan.layout.dense_size :]
 
-        return SimpleNamespace(sum_at_owner=sum_at_owner)
+        def sum_by_key(topic):
+            sent = (own for own in self._all(exchanges.SumByKey) if own.topic == topic)
+            arriving = (
+                {k: t for k, t in own.terms.items() if rank in own.route(k)} for own in sent
+            )
+            return reduce(exchanges.add_by_key, arriving)
+
+        return SimpleNamespace(sum_at_owner=sum_at_owner, sum_by_key=sum_by_key)
 
     def gather(self, into):
         shares = self._all(exchanges.Share)
-        into.copy_(torch.cat([share.values for share in shares]))
+        for share, where in zip(shares, self.plan.cut, strict=True):
+            share.write(into, where)
         return shares[0].note
 
     def sum_at_driver(self):

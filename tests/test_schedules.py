@@ -20,7 +20,7 @@ FACTORIES = {
 def start(given, epochs=2):
     optimizer = optim.SGD(mlp().parameters(), lr=1.0, momentum=0.9)
     schedules = Schedules(given(optimizer), "step", optimizer, None)
-    schedules.prepare(4, epochs, Position())
+    schedules.prepare(4, Position(), 4 * epochs)
     return optimizer, schedules
 
 
@@ -46,7 +46,7 @@ def test_an_extended_run_follows_the_schedule_of_its_new_length():
 
     optimizer, schedules = start(lambda _: linear, epochs=1)
     assert rates(optimizer, schedules, 4)[-1] == 0
-    schedules.prepare(4, 2, Position(steps=4, earlier_epochs=1))
+    schedules.prepare(4, Position(steps=4, earlier_epochs=1), 4)
     assert rates(optimizer, schedules, 2) == pytest.approx([3 / 8, 2 / 8])
 
 
@@ -56,5 +56,5 @@ def test_extending_keeps_the_work_of_a_ready_made_scheduler():
 
     optimizer, schedules = start(lambda optimizer: [halving(optimizer), halving], epochs=1)
     rates(optimizer, schedules, 4)
-    schedules.prepare(4, 2, Position(steps=4, earlier_epochs=1))
+    schedules.prepare(4, Position(steps=4, earlier_epochs=1), 4)
     assert rates(optimizer, schedules, 1) == [0.25**5]

@@ -3,18 +3,19 @@
 docs/recovery.md describes the format.
 """
 
-import hashlib
 import json
 import logging
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from sparkopt.checkpoint import tensor_tree
+from torch import Tensor
+
 from sparkopt.checkpoint.format import local_from_tree, to_tree, update_from_tree
+from sparkopt.checkpoint.frozen import FrozenParts, read_frozen
+from sparkopt.checkpoint.parts import Damaged, Parts
 from sparkopt.checkpoint.storage import Folder
 from sparkopt.errors import CheckpointError
 from sparkopt.worker.state import LocalState, State
@@ -24,17 +25,12 @@ logger = logging.getLogger("sparkopt")
 FORMAT_VERSION = 2
 _MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-(\d{10})")
-_SUFFIXES = (".json", ".safetensors")
 
 
-@dataclass
-class Checkpoint:
+class Checkpoint(NamedTuple):
     run: dict[str, Any]  # what the driver's loop owns
     state: State  # what the engine owns
-
-
-class _Damaged(Exception):
-    pass
+    frozen: Mapping[str, Tensor] | None = None  # the parameters that training leaves alone
 
 
 class Checkpoints:
@@ -48,6 +44,7 @@ class Checkpoints:
         self._uri, self._keep = uri, keep
         self._inherited: set[bytes] | None = None  # the manifests that were there at `claim`
         self._own: set[bytes] = set()
+        self._frozen = FrozenParts()
         with self._storage("open"):
             self.folder = Folder(uri)
 
@@ -59,50 +56,55 @@ class Checkpoints:
             self._inherited = set(self._manifests().values())
 
     def write(self, step: int, checkpoint: Checkpoint) -> None:
-        name, state = _name(step), checkpoint.state
-        checksums: dict[str, str] = {}
-
-        def write_part(part: str, tree: Any) -> None:
-            try:
-                contents = tensor_tree.encode(tree)
-            except TypeError as error:
-                raise CheckpointError(
-                    f"The state cannot be saved without pickle: {error}."
-                ) from None
-            for suffix, content in zip(_SUFFIXES, contents, strict=True):
-                (self.folder / name).write(part + suffix, content)
-                checksums[part + suffix] = _checksum(content)
-
+        name, (run, state, frozen) = _name(step), checkpoint
         with self._storage("write to"), ExitStack() as undo:
             self._avoid_other_writers()
+            manifest: dict[str, Any] = {"format_version": FORMAT_VERSION}
+            if frozen:
+                manifest["frozen"] = self._frozen.write(self.folder, frozen)
             self.folder.delete(name)  # what a crash left of this step
             undo.callback(self.folder.delete, name)  # half a checkpoint only takes up space
-            write_part("model", state.tensors)
-            write_part("update", {"update": to_tree(state.update), "velocity": state.velocity})
-            write_part("run", checkpoint.run | {"local_states": state.workers})
+            parts = Parts(self.folder / name)
+            update = {"update": to_tree(state.update), "velocity": state.velocity, "ema": state.ema}
+            parts.write("model", state.tensors)
+            parts.write("update", update)
+            parts.write("run", run | {"local_states": state.workers})
             for worker in range(state.workers):
-                write_part(f"worker-{worker}", to_tree(state.local(worker)))
-            manifest = {"format_version": FORMAT_VERSION, "sha256": checksums}
-            content = json.dumps(manifest, indent=1).encode()
+                parts.write(f"worker-{worker}", to_tree(state.local(worker)))
+            content = json.dumps(manifest | {"sha256": parts.checksums}, indent=1).encode()
             self._own.add(content)
             (self.folder / name).write(_MANIFEST, content)
             undo.pop_all()
             self._prune(step)
 
-    def newest(self, own: bool = False) -> Checkpoint | None:
-        """The newest checkpoint that is whole; with `own`, of those that this object wrote."""
-        if own and not self._own:
+    def newest(self, spare: Mapping[str, Tensor] | None = None) -> Checkpoint | None:
+        """The newest that is whole. `spare` stands in for lost frozen parameters that it equals."""
+        with self._storage("read"):
+            return self._first_whole(self._steps(), spare or {})
+
+    def newest_own(self) -> Checkpoint | None:
+        """The newest whole one that this object wrote, without its frozen parameters."""
+        if not self._own:
             return None
         with self._storage("read"):
-            steps = self._steps()
-            if own:
-                steps = [step for step, text in self._manifests().items() if text in self._own]
-            for step in steps:
-                folder = self.folder / _name(step)
-                try:
-                    return _read(folder)
-                except (_Damaged, FileNotFoundError) as error:
-                    logger.warning("Passing over the damaged checkpoint %s: %s", folder, error)
+            steps = [step for step, text in self._manifests().items() if text in self._own]
+            return self._first_whole(steps, None)
+
+    def _first_whole(
+        self, steps: list[int], spare: Mapping[str, Tensor] | None
+    ) -> Checkpoint | None:
+        for step in steps:
+            folder = self.folder / _name(step)
+            try:
+                manifest = _read_manifest(folder)
+                found = _read(Parts(folder, manifest["sha256"]))
+                if spare is None or manifest["format_version"] == 1:
+                    return found
+                return found._replace(
+                    frozen=read_frozen(self.folder, manifest.get("frozen"), spare)
+                )
+            except (Damaged, FileNotFoundError) as error:
+                logger.warning("Passing over the damaged checkpoint %s: %s", folder, error)
         return None
 
     def _steps(self) -> list[int]:
@@ -138,6 +140,9 @@ class Checkpoints:
                 kept += 1
             else:
                 self.folder.delete(name)
+        self._frozen.prune(
+            self.folder, self._manifests().values(), self._own | (self._inherited or set())
+        )
 
     @contextmanager
     def _storage(self, action: str) -> Iterator[None]:
@@ -154,48 +159,37 @@ def _name(step: int) -> str:
     return f"step-{step:010d}"
 
 
-def _checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def _read(folder: Folder) -> Checkpoint:
+def _read_manifest(folder: Folder) -> dict[str, Any]:
     if _MANIFEST not in folder.names():
-        raise _Damaged("it was not written to the end")
+        raise Damaged("it was not written to the end")
     try:
         manifest = json.loads(folder.read(_MANIFEST))
-        version = int(manifest["format_version"])
-        checksums = dict(manifest["sha256"]) if version <= FORMAT_VERSION else {}
+        if (version := int(manifest["format_version"])) <= FORMAT_VERSION:
+            return manifest | {"format_version": version, "sha256": dict(manifest["sha256"])}
     except (ValueError, KeyError, TypeError):
-        raise _Damaged("its manifest cannot be read") from None
-    if version > FORMAT_VERSION:
-        raise CheckpointError(
-            f"The checkpoint {folder} has format version {version}, and this sparkopt reads up to "
-            f"{FORMAT_VERSION}; upgrade sparkopt, or use another checkpoint_dir."
-        )
+        raise Damaged("its manifest cannot be read") from None
+    raise CheckpointError(
+        f"The checkpoint {folder} has format version {version}, and this sparkopt reads up to "
+        f"{FORMAT_VERSION}; upgrade sparkopt, or use another checkpoint_dir."
+    )
 
-    def verified(part: str) -> list[bytes]:
-        contents = [folder.read(part + suffix) for suffix in _SUFFIXES]
-        for suffix, content in zip(_SUFFIXES, contents, strict=True):
-            if _checksum(content) != checksums.get(part + suffix):
-                raise _Damaged(f"{part}{suffix} does not match its checksum")
-        return contents
 
-    def part(name: str) -> Any:
-        return tensor_tree.decode(*verified(name))
-
-    run, update = part("run"), part("update")
+def _read(parts: Parts) -> Checkpoint:
+    run, update = parts.read("run"), parts.read("update")
     workers = run.pop("local_states")
     for worker in range(workers):
-        verified(f"worker-{worker}")
+        parts.verified(f"worker-{worker}")
 
     def local(worker: int) -> LocalState:
         try:
-            return local_from_tree(part(f"worker-{worker}")) if workers else None
-        except (_Damaged, OSError) as error:
+            return local_from_tree(parts.read(f"worker-{worker}")) if workers else None
+        except (Damaged, OSError) as error:
             raise CheckpointError(
-                f"The checkpoint {folder} changed while in use ({error}); give each run its own "
-                "checkpoint_dir."
+                f"The checkpoint {parts.folder} changed while in use ({error}); give each run its "
+                "own checkpoint_dir."
             ) from None
 
-    shards = update_from_tree(update["update"])
-    return Checkpoint(run, State(part("model"), shards, update["velocity"], workers, local))
+    shards, ema = update_from_tree(update["update"]), update.get("ema", {})
+    return Checkpoint(
+        run, State(parts.read("model"), shards, update["velocity"], workers, local, ema)
+    )

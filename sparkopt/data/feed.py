@@ -30,14 +30,10 @@ def spooled_chunk(spool: Spool, dataset: str, chunk: int) -> pa.RecordBatch | No
     return rows
 
 
-def validation_batches(
-    spool: Spool, chunks: int, training: Order, workers: int
-) -> Iterator[pa.RecordBatch]:
-    """As large as a worker's share of a batch of training, and always in the stored order."""
+def validation_batches(spool: Spool, chunks: int, size: int) -> Iterator[pa.RecordBatch]:
+    """Always in the stored order."""
     stored = (spooled_chunk(spool, "validation", chunk) for chunk in range(chunks))
-    return rebatch(
-        (chunk for chunk in stored if chunk is not None), -(-training.batch_size // workers)
-    )
+    return rebatch((chunk for chunk in stored if chunk is not None), size)
 
 
 class Feed:

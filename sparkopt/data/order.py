@@ -49,6 +49,10 @@ class Order:
         """The lanes that reach the last step, and so the rows of the last batch."""
         return self.rows - (self.steps - 1) * self.batch_size
 
+    def lanes(self, worker: int, workers: int) -> int:
+        """How many a worker serves, which is its share of a full batch."""
+        return len(range(worker, self.batch_size, workers))
+
     def place(self, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The lane, the chunk and the sort key within the chunk of each rank."""
         past_long = ranks - self.long_lanes * self.steps

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sparkopt.cluster.jobs import Jobs
 from sparkopt.data.dataset import Dataset
+from sparkopt.data.order import Order
 from sparkopt.strategies.strategy import Footprint, Placement, Round, Strategy
 from sparkopt.worker.evaluation import Evaluation
 from sparkopt.worker.model import GlobalModel
@@ -36,8 +37,15 @@ class FitContext:
     jobs: Jobs
     options: EngineOptions
     program: Broadcast  # the pickled `Program`
-    training: Dataset
+    training: Dataset | None  # None if the model is only evaluated
     validation: Dataset | None
+
+    @property
+    def order(self) -> Order:
+        """That of the training rows, if there are any. It has the size of a batch."""
+        dataset = self.training or self.validation
+        assert dataset is not None
+        return dataset.order
 
     @property
     def validation_chunks(self) -> int:
@@ -47,6 +55,8 @@ class FitContext:
 
 class Engine(ABC):
     """One attempt at training. After a fault an engine can only be closed."""
+
+    connects_workers = False  # so that they can exchange tensors in the middle of a pass
 
     def __init__(self, fit: FitContext, strategy: Strategy) -> None:
         self.fit, self.strategy, self.plan = fit, strategy, strategy.plan

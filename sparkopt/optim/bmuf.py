@@ -1,6 +1,6 @@
 """Blockwise model-update filtering (Chen and Huo, ICASSP 2016) around any optimizer."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import asdict
 from typing import Any
@@ -15,6 +15,7 @@ from sparkopt.optim.checks import require_choice, require_integer, require_numbe
 from sparkopt.optim.collectives import GroupHandle, add_across, copy_from_first, shared_sums
 from sparkopt.optim.kfac import KFAC
 from sparkopt.optim.precision import parameters_of, wide, wide_copy
+from sparkopt.optim.several import as_one, members_of
 
 __all__ = ["BMUF", "BlockClock", "BlockFilter"]
 
@@ -29,7 +30,8 @@ class BMUF(Optimizer):
     same calls to `step` and `sync`. Do not wrap the model in DistributedDataParallel.
 
     Args:
-        optimizer: The inner optimizer, which takes the local steps.
+        optimizer: The inner optimizer, which takes the local steps, or a list of optimizers over
+            different parameters.
         block_momentum: The momentum η of the block update, in [0, 1). None means 1 − 1/N for N
             workers.
         sync_iter: The number of local steps in a block.
@@ -60,7 +62,7 @@ class BMUF(Optimizer):
 
     def __init__(
         self,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         block_momentum: float | None = None,
         sync_iter: int = 50,
         block_lr: float = 1.0,
@@ -71,7 +73,9 @@ class BMUF(Optimizer):
         process_group: Any = None,
         buffers: nn.Module | Iterable[Tensor] | None = None,
     ) -> None:
-        _check_inner(optimizer)
+        self.optimizer: Optimizer = as_one(optimizer)
+        for member in members_of(self.optimizer):
+            _check_inner(member)
         if block_momentum is not None:
             require_number("block_momentum", block_momentum, 0, 1)
         require_integer("sync_iter", sync_iter, 1)
@@ -79,7 +83,6 @@ class BMUF(Optimizer):
         require_choice("variant", variant, VARIANTS)
         require_integer("warmup_iterations", warmup_iterations, 0)
 
-        self.optimizer = optimizer
         self.block_momentum = block_momentum
         self.block_lr = block_lr
         self.variant = variant
@@ -87,7 +90,7 @@ class BMUF(Optimizer):
         self.clock = BlockClock(int(sync_iter), int(warmup_iterations))
         self.velocity: dict[Tensor, Tensor] = {}
         # Usually empty, but some optimizers, such as Adagrad, cannot step from an empty state.
-        self.initial_state = _copy_state(optimizer.state) if warmup_iterations else {}
+        self.initial_state = _copy_state(self.state) if warmup_iterations else {}
         self._start: dict[Tensor, Tensor] = {}  # W; empty between blocks, when it is the weights
         self._group = GroupHandle(process_group)
         self._buffers: nn.Module | list[Tensor] = (

@@ -51,27 +51,28 @@ def keyed_sums(
     Ranks may hold different keys. Equal keys are added in rank order, so every receiver gets the
     same bits. Sparse messages stay sparse. A key with one sender, this rank, is not copied.
     """
-    rank, size = group.rank(), group.size()
-    outgoing: list[dict[Key, Tensor]] = [{} for _ in range(size)]
-    for key, message in messages.items():
+    keys: list[list[Key]] = [[] for _ in range(group.size())]
+    for key in messages:
         for destination in route(key):
-            outgoing[destination][key] = message
-
-    packed: dict[tuple[Key, ...], bytes] = {(): b""}
-    payloads = []
-    for destination, addressed in enumerate(outgoing):
-        keys = () if destination == rank else tuple(addressed)
-        if keys not in packed:
-            packed[keys] = wire.dumps(addressed)
-        payloads.append(packed[keys])
+            keys[destination].append(key)
+    distinct = {own: {key: messages[key] for key in own} for own in set(map(tuple, keys))}
 
     totals: dict[Key, Tensor] = {}
-    for source, payload in enumerate(_all_to_all(group, payloads, device)):
-        incoming = outgoing[rank] if source == rank else wire.loads(payload) if len(payload) else {}
+    for incoming in exchange_objects(group, [distinct[tuple(own)] for own in keys], device):
         for key, message in incoming.items():
             message = message.to(device)
             totals[key] = _add(totals[key], message) if key in totals else message
     return totals
+
+
+def exchange_objects(group: Any, objects: Sequence[Any], device: torch.device | str) -> list[Any]:
+    """Send one object to each rank, and give the one from each. This rank's is not copied."""
+    rank = group.rank()
+    leaving = {id(own): own for destination, own in enumerate(objects) if destination != rank}
+    packed = {key: wire.dumps(own) for key, own in leaving.items()}
+    payloads = [b"" if to == rank else packed[id(own)] for to, own in enumerate(objects)]
+    arrived = enumerate(_all_to_all(group, payloads, device))
+    return [objects[rank] if source == rank else wire.loads(data) for source, data in arrived]
 
 
 def shared_sums(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from sparkopt.optim.checks import require_number
+from sparkopt.optim.checks import require_choice, require_number
 from sparkopt.optim.kernels import momentum_update, squared_norms
 from sparkopt.optim.layerwise import Group, LayerwiseOptimizer, Statistics
 
@@ -16,6 +16,7 @@ class _Options(NamedTuple):
     momentum: float
     weight_decay: float
     zero_weight_scale: float
+    adapt: bool
 
 
 class LARS(LayerwiseOptimizer):
@@ -25,7 +26,8 @@ class LARS(LayerwiseOptimizer):
         u ← momentum·u + (trust·lr / s)·(g + weight_decay·w)
         w ← w − u
 
-    The rate is inside the velocity, unlike in `torch.optim.SGD`.
+    The rate is inside the velocity, unlike in `torch.optim.SGD`. A parameter group with the option
+    `adapt=False` has neither the ratio nor decay: u ← momentum·u + lr·g.
 
     Args:
         trust: The fraction of its norm that a layer moves at `lr` 1, in (0, 1].
@@ -64,11 +66,19 @@ class LARS(LayerwiseOptimizer):
         super().__init__(params, defaults)
 
     @classmethod
-    def for_module(cls, model: nn.Module, lr: float = 1e-3, **options: Any) -> Self:
+    def for_module(
+        cls,
+        model: nn.Module,
+        lr: float = 1e-3,
+        *,
+        exclude_bias_and_norm: bool = False,
+        **options: Any,
+    ) -> Self:
         """Make LARS with one layer for each module, so that a weight and its bias share a norm.
 
         This is BigDL's grouping. Each group carries the name of its module, and a tied parameter
-        goes to the first module that owns it.
+        goes to the first module that owns it. With `exclude_bias_and_norm`, the parameters of fewer
+        than two dimensions form a last group with `adapt=False`.
 
         Example:
             >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
@@ -79,9 +89,15 @@ class LARS(LayerwiseOptimizer):
         if not isinstance(model, nn.Module):
             raise ValueError(f"for_module takes the model itself, not a {type(model).__name__}")
         owned: dict[str, list[Tensor]] = {}
+        excluded: list[Tensor] = []
         for name, param in model.named_parameters():
-            owned.setdefault(name.rpartition(".")[0], []).append(param)
-        groups = [{"params": params, "name": name} for name, params in owned.items()]
+            if exclude_bias_and_norm and param.dim() < 2:
+                excluded.append(param)
+            else:
+                owned.setdefault(name.rpartition(".")[0], []).append(param)
+        groups: list[Group] = [{"params": params, "name": name} for name, params in owned.items()]
+        if excluded:
+            groups.append({"params": excluded, "name": "biases and norms", "adapt": False})
         return cls(groups, lr, **{"shared_norm": True, **options})
 
     @torch.no_grad()
@@ -101,7 +117,8 @@ class LARS(LayerwiseOptimizer):
             grad_norm, weight_norm = bucket.read(norms).unbind(1)
             scale = (grad_norm + options.weight_decay * weight_norm) / weight_norm
             scale = scale.nan_to_num(nan=1.0, posinf=options.zero_weight_scale)
-            rate = options.rate / scale.masked_fill(scale == 0, 1e-4)
+            scale = scale.masked_fill(scale == 0, 1e-4) if options.adapt else torch.ones_like(scale)
+            rate = options.rate / scale
             momentum_update(
                 bucket.params,
                 bucket.grads,
@@ -116,7 +133,11 @@ class LARS(LayerwiseOptimizer):
             require_number(name, group[name])
         require_number("trust", group["trust"], 0, 1, "(]")
         require_number("zero_weight_scale", group["zero_weight_scale"], ends="()")
+        require_choice("adapt", group.get("adapt", True), (True, False))
 
     def _options_of(self, group: Group, param: Tensor) -> _Options:
-        rate = group["trust"] * float(group["lr"])
-        return _Options(rate, group["momentum"], group["weight_decay"], group["zero_weight_scale"])
+        rate, momentum = float(group["lr"]), group["momentum"]
+        if not group.get("adapt", True):
+            return _Options(rate, momentum, 0.0, 1.0, adapt=False)
+        decay, scale = group["weight_decay"], group["zero_weight_scale"]
+        return _Options(group["trust"] * rate, momentum, decay, scale, adapt=True)

@@ -75,7 +75,8 @@ def default_options(name: str) -> dict[str, Any]:
     """The options of the optimizer called `name`, without those that a wrapper passes on."""
     if name in WRAPPERS:
         return _defaults(WRAPPERS[name].kind) | {"inner": "sgd"}
-    return _defaults(OPTIMIZERS[name])
+    kind = OPTIMIZERS[name]
+    return _defaults(kind) | (_defaults(kind.for_module) if hasattr(kind, "for_module") else {})
 
 
 def check_name(name: object, known: Iterable[str], what: str) -> None:
@@ -99,7 +100,11 @@ def _build(kind: Callable[..., Optimizer], model: nn.Module, options: dict[str, 
 
 def _defaults(constructor: Callable[..., Any]) -> dict[str, Any]:
     parameters = inspect.signature(constructor).parameters.values()
-    return {p.name: p.default for p in parameters if p.name not in _NOT_OPTIONS}
+    return {
+        p.name: p.default
+        for p in parameters
+        if p.name not in _NOT_OPTIONS and p.kind is not p.VAR_KEYWORD
+    }
 
 
 def _check_options(name: str, options: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:

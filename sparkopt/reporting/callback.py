@@ -1,11 +1,15 @@
 """The hooks through which a run is watched. They all run on the driver."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from sparkopt.reporting.result import FitResult
+
+if TYPE_CHECKING:
+    from sparkopt.data.selection import Selection
+    from sparkopt.worker.program import Program
 
 
 @dataclass(frozen=True)
@@ -18,9 +22,12 @@ class RunInfo:
         input_shapes: The shape and the dtype of one row, for each keyword that the model takes.
             The key of a single input is None.
         rows: The number of training rows.
-        epochs: The number of epochs that `fit` was asked for.
+        epochs: The number of epochs that the fit takes, counting one that `max_steps` cuts short.
         steps_per_epoch: The number of steps in an epoch.
         history: The epochs that a resumed run already has.
+        validations: The validations that it already has.
+        step: The number of the last step taken, by earlier fits or before the run was resumed.
+        total_steps: The steps that the whole fit takes, unless it is stopped.
 
     Example:
         >>> from sparkopt import Callback, Trainer
@@ -42,6 +49,17 @@ class RunInfo:
     epochs: int
     steps_per_epoch: int
     history: list[dict[str, Any]]
+    validations: list[dict[str, Any]] = field(default_factory=list)
+    step: int = 0
+    total_steps: int = 0
+    # How rows become the model's inputs, for the package's own callbacks.
+    program: "Program | None" = field(default=None, repr=False)
+    selection: "Selection | None" = field(default=None, repr=False)
+    stopped: bool = field(default=False, init=False)
+
+    def stop(self) -> None:
+        """End the run at the next step or block boundary, as if that had been its last step."""
+        object.__setattr__(self, "stopped", True)
 
 
 @dataclass(frozen=True)
@@ -102,10 +120,16 @@ class Callback:
     def on_progress(self, progress: Progress) -> None:
         """Some steps are done: a block, or about half a second's worth."""
 
+    def on_steps(self, records: list[dict[str, Any]]) -> None:
+        """The new entries of `FitResult.steps`. A step that is redone comes once."""
+
+    def on_validation(self, record: dict[str, Any]) -> None:
+        """`record` is an entry of `FitResult.validations`. The model holds its weights."""
+
     def on_epoch_end(self, record: dict[str, Any]) -> None:
         """`record` is the epoch's entry in the history. An epoch that is redone comes once.
 
-        The model holds the weights that were just validated.
+        The model holds the current weights, or their average if that is what is validated.
         """
 
     def on_fit_end(self, result: FitResult) -> None:

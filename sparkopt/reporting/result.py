@@ -21,6 +21,9 @@ class FitResult:
         recoveries: How many times the run recovered from lost workers.
         best_epoch: Under early stopping, the epoch whose weights the model holds.
         workers: The number of workers at the end.
+        steps: A dict for each step: `step`, `loss`, `lr`, and `grad_norm` under `clip_grad_norm`.
+        validations: A dict for each validation: `step` and the `val_` figures.
+        best_step: Under early stopping, the step whose weights the model holds.
 
     Example:
         >>> from sparkopt import Trainer
@@ -41,6 +44,9 @@ class FitResult:
     recoveries: int = 0
     best_epoch: int | None = None
     workers: int = 0
+    steps: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    validations: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    best_step: int | None = None
 
     def table(self) -> "pd.DataFrame":
         """Return the history as a pandas table, indexed by epoch."""

@@ -15,7 +15,7 @@ from sparkopt.optim.kfac import Curvature, FactorKey, Layer, Options, Recorder, 
 from sparkopt.strategies.exchanges import Exchanges, Inbox, SumByKey
 from sparkopt.strategies.strategy import Holder, Placement, ReplicaPhase, ShardPhase, Worker
 from sparkopt.strategies.synchronous import Synchronous, SynchronousStep
-from sparkopt.worker.plan import Plan
+from sparkopt.worker.plan import Plan, Segments
 from sparkopt.worker.replica import Replica
 from sparkopt.worker.shard import Gradients, Reducing, Shard, scale
 from sparkopt.worker.state import RecorderState, State, UpdateState, on_device
@@ -49,7 +49,7 @@ class Preconditioned(Synchronous):
     @cached_property
     def routes(self) -> FactorRoutes:
         plan = self.plan
-        held = [{part.name for part in plan.layout.parts(shard)} for shard in plan.cut]
+        held = [{part.name for part in plan.parts(rank)} for rank in range(plan.workers)]
         holders = {
             layer.name: [rank for rank, names in enumerate(held) if layer.weight in names]
             for layer in self.layers
@@ -73,8 +73,8 @@ class Preconditioned(Synchronous):
     def open_local(self, rank: int, replica: Replica, state: RecorderState | None) -> "_Recording":
         return _Recording(self, state or RecorderState())
 
-    def open_shard(self, rank: int, weights: Tensor, state: UpdateState) -> Shard:
-        return _CurvatureShard(self, rank, weights, state)
+    def open_shard(self, rank: int, segments: Segments, state: UpdateState) -> Shard:
+        return _CurvatureShard(self, rank, segments, state)
 
     def _cut(self, update: UpdateState, rank: int) -> UpdateState:
         used = (key for key in self.owners if rank in self.routes.of_decomposition(key))
@@ -103,13 +103,13 @@ class _Recording:
 
 class _CurvatureShard(Shard):
     def __init__(
-        self, strategy: Preconditioned, rank: int, weights: Tensor, state: UpdateState
+        self, strategy: Preconditioned, rank: int, segments: Segments, state: UpdateState
     ) -> None:
-        super().__init__(strategy.plan, rank, weights, state)
+        super().__init__(strategy.plan, rank, segments, state)
         self.routes = strategy.routes
         self.curvature = Curvature(strategy.layers)
-        self.curvature.factors = on_device(weights.device, state.factors)
-        self.curvature.decompositions = on_device(weights.device, state.decompositions)
+        self.curvature.factors = on_device(self.dense.device, state.factors)
+        self.curvature.decompositions = on_device(self.dense.device, state.decompositions)
 
     def state(self) -> UpdateState:
         factors, decompositions = self.curvature.factors, self.curvature.decompositions
@@ -150,7 +150,7 @@ class PreconditionedStep(SynchronousStep):
         route = strategy.routes.of_factor
         if options.skips("CommunicateFactor"):
             terms = {key: term for key, term in terms.items() if worker.rank in route(key)}
-        yield SumByKey("factors", terms | {_COUNT: replica.loss_count.clone()}, route)
+        yield SumByKey("factors", terms | {_COUNT: replica.outbox.loss_count.clone()}, route)
 
     def refresh(self, shard: _CurvatureShard, inbox: Inbox) -> Exchanges:
         """Update the factors that this worker owns, and send any fresh decompositions of them."""

@@ -4,13 +4,14 @@ A phase yields what it sends. `Statistics` are answered on the spot with their t
 shards. The other kinds arrive in the `Inbox` of a later phase, or of the round's conclusion.
 """
 
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from sparkopt.optim.layerwise import Statistics
 from sparkopt.worker.state import Keyed
+from sparkopt.worker.tables import RowPatch
 
 
 class SumAtOwners(NamedTuple):
@@ -28,10 +29,16 @@ class SumByKey(NamedTuple):
 
 
 class Share(NamedTuple):
-    """Join the shards' `values` into one flat vector. `note` is the same on every shard."""
+    """Join the shards' weights into one flat vector. `note` is the same on every shard."""
 
-    values: Tensor
+    values: Tensor  # of its slice of the dense parameters
+    patches: Sequence[RowPatch]  # of its tables; other rows stay as they are
     note: Any = None
+
+    def write(self, flat: Tensor, where: slice) -> None:
+        flat[where] = self.values
+        for patch in self.patches:
+            patch.write(flat)
 
 
 class SumAtDriver(NamedTuple):

@@ -26,8 +26,10 @@ from sparkopt.strategies.strategy import (
     ReplicaPhase,
     Report,
     Round,
+    StepFigures,
     Strategy,
     Worker,
+    end_round,
 )
 from sparkopt.worker.finite import check_finite, peaks
 from sparkopt.worker.model import GlobalModel
@@ -36,6 +38,7 @@ from sparkopt.worker.replica import Replica
 from sparkopt.worker.shard import Shard
 from sparkopt.worker.state import Keyed, ParameterStates, State, UpdateState
 from sparkopt.worker.summary import Summary
+from sparkopt.worker.tables import values_of
 
 
 @dataclass
@@ -47,7 +50,7 @@ class _FilteredModel(GlobalModel):
     state_totals: Keyed = field(default_factory=dict)
 
     def for_replicas(self) -> Self:
-        return replace(self, velocity=torch.empty(0))
+        return replace(super().for_replicas(), velocity=torch.empty(0))
 
     def beside(self, weights: Tensor) -> Self:
         own = torch.empty_like(weights)  # not the replica's, which the local steps move
@@ -62,7 +65,7 @@ class LocalSteps(Strategy):
 
     def place(self, state: State) -> Placement:
         layout = self.plan.layout
-        model = _FilteredModel.of(state.tensors, layout)
+        model = _FilteredModel.of(state, layout)
         velocity = layout.flatten(state.velocity) if state.velocity else torch.zeros(layout.size)
         model.velocity = velocity.to(layout.exchange_dtype)
         if state.workers in (0, self.plan.workers):
@@ -79,7 +82,8 @@ class LocalSteps(Strategy):
             return replace(own, optimizer=_mean_state(totals, own.optimizer))
 
         velocity = layout.views(model.velocity.clone())
-        return State(model.tensors(layout), None, velocity, self.plan.workers, inner_state)
+        own = {"velocity": velocity, "workers": self.plan.workers, "local": inner_state}
+        return replace(model.state(layout), **own)
 
     def evaluation_weights(self) -> Round[Tensor]:
         return _MeanEvaluationWeights()
@@ -90,15 +94,16 @@ class LocalSteps(Strategy):
         return Footprint(term + state_bytes, fetched=state_bytes, summed=term, cure=cure)
 
     def open_local(self, rank: int, replica: Replica, state: UpdateState) -> Shard:
-        return Shard(self.plan, rank, replica.weights, state)
+        return Shard(self.plan, rank, self.plan.segments(replica.weights, rank), state)
 
 
 class _Watched(NamedTuple):
-    """A local step's loss, followed by the sum of each named gradient."""
+    """The sum of each named gradient at a local step."""
 
     step: int
+    loss: Tensor
     names: list[str]
-    values: Tensor
+    sums: list[Tensor]
 
 
 @dataclass(frozen=True)
@@ -123,33 +128,35 @@ class Block(Round[Report]):
         """Step alone, then send this worker's term of the mean, weighted by its rows."""
         replica, shard = worker.replica, _inner_optimizer(worker)
         seen, wide = 0, shard.plan.layout.exchange_dtype
-        count: Tensor | float = 0.0
+        figures = replica.weights.new_zeros(len(self.steps), len(StepFigures._fields), dtype=wide)
         watched: list[_Watched] = []
-        for step in self.steps:
-            if (rows := worker.rows_of(step.batch)) is None:
-                continue
-            loss, counted = replica.backward(
-                rows, step, worker.rank, shard.loss_scale, synchronous=False
+        for step, own in zip(self.steps, figures, strict=True):
+            loss, own[1], rows = replica.backward(
+                worker.rows_of, step, worker.rank, shard.loss_scale
             )
-            seen, count = seen + len(rows), count + counted
+            if not rows:
+                continue
+            seen, own[0] = seen + rows, loss
             gradients = replica.gradients()
             probed = {} if shard.plan.scales_loss else gradients  # where overflow is routine
-            sums = (gradient.sum(dtype=wide) for gradient in probed.values())
-            values = torch.stack([loss.to(replica.device), *sums])
-            watched.append(_Watched(step.number, list(probed), values))
+            sums = [values.sum(dtype=wide) for values in values_of(probed).values()]
+            watched.append(_Watched(step.number, own[0], list(probed), sums))
             advance(shard.update(gradients, step), alone)
+            if shard.grad_norm is not None:
+                own[2] = shard.grad_norm * (rows / step.batch.rows)
         # Checked here and not at each step, so that a GPU never waits for the host.
-        if watched and not torch.cat([entry.values for entry in watched]).isfinite().all():
-            for number, names, values in watched:
-                check_finite(number, values[0].item(), dict(zip(names, values[1:], strict=True)))
+        values = [value for entry in watched for value in (entry.loss, *entry.sums)]
+        if values and not torch.stack(values).isfinite().all():
+            for number, loss, names, sums in watched:
+                check_finite(number, loss.item(), dict(zip(names, sums, strict=True)))
 
         if self.next_state is not None:
             shard.load_optimizer_state(self.next_state)
         share = seen / sum(step.batch.rows for step in self.steps)
         share = float(worker.rank == 0) if self.warm_up else share
-        losses = [replica.weights.new_zeros((), dtype=wide), *(own.values[0] for own in watched)]
-        loss = torch.stack(losses).sum()
-        vector, remark = replica.weights_message(loss, count, share, self.steps[-1])
+        vector, remark = replica.outbox.of_weights(
+            replica.weights, share, self.steps[-1], more=figures.view(-1)
+        )
         if remark:
             yield Collect(remark)
         terms = _state_terms(shard.state().optimizer, share) if self.averages_state else None
@@ -157,7 +164,8 @@ class Block(Round[Report]):
 
     def conclude(self, plan: Plan, model: _FilteredModel, outcome: Outcome) -> Report:
         total, state_totals = outcome.sum_at_driver()
-        mean, tail = total[: plan.layout.size], total[plan.layout.size :]
+        size, width = plan.layout.size, len(StepFigures._fields)
+        mean, tail, figures = total.tensor_split([size, len(total) - width * len(self.steps)])
         if not math.isfinite(mean.sum()):
             check_finite(self.steps[-1].number, 0.0, peaks(plan.layout.views(mean)))
         if self.warm_up:
@@ -167,8 +175,13 @@ class Block(Round[Report]):
             start = model.weights.to(mean.dtype)  # a copy only of weights in half precision
             self.block_filter.apply(start, mean, model.velocity)
             model.weights.copy_(start)
+        plan.layout.round(model.weights)
         model.state_totals = state_totals or {}
-        return Report.absorbing(Summary(tail, len(plan.layout.shapes)), model, outcome)
+        steps = [
+            StepFigures(loss, count, math.nan if plan.clip_norm is None else norm)
+            for loss, count, norm in figures.view(-1, width).tolist()
+        ]
+        return end_round(plan, model, outcome, Summary(tail, len(plan.layout.shapes)), steps)
 
 
 class _MeanEvaluationWeights(Round[Tensor]):
@@ -178,7 +191,7 @@ class _MeanEvaluationWeights(Round[Tensor]):
         return [ReplicaPhase(partial(self.send, plan.workers), reads_local=True)]
 
     def send(self, workers: int, worker: Worker) -> Exchanges:
-        weights = _inner_optimizer(worker).evaluation_weights()
+        weights = torch.cat(_inner_optimizer(worker).evaluation_weights())
         yield SumAtDriver(weights.to(worker.replica.plan.layout.exchange_dtype) / workers)
 
     def conclude(self, plan: Plan, model: GlobalModel, outcome: Outcome) -> Tensor:

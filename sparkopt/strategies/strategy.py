@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-import pyarrow as pa
 from torch import Tensor
 
 from sparkopt.data.order import BatchAddress
 from sparkopt.strategies.exchanges import Exchanges, Inbox, Outcome
+from sparkopt.worker.batches import RowsOf
 from sparkopt.worker.measures import mixed_units
 from sparkopt.worker.model import GlobalModel
-from sparkopt.worker.plan import Plan
+from sparkopt.worker.plan import Plan, Segments
 from sparkopt.worker.replica import Replica
 from sparkopt.worker.shard import Shard
 from sparkopt.worker.state import LocalState, State, UpdateState
@@ -33,7 +33,7 @@ class Worker(NamedTuple):
     replica: Replica
     model: Any  # the strategy's own kind of `GlobalModel`
     local: Any  # what the strategy's `open_local` made
-    rows_of: Callable[[BatchAddress], pa.RecordBatch | None]
+    rows_of: RowsOf
 
 
 class ReplicaPhase(NamedTuple):
@@ -69,21 +69,44 @@ class Round(ABC, Generic[Result]):
         """Bring the global model up to date. This runs wherever a copy of it is held."""
 
 
+class EmaWeights(Round[Tensor]):
+    """Gives the moving average, which the global model holds under every strategy."""
+
+    description = "read the moving average"
+
+    def phases(self, plan: Plan) -> Sequence[ShardPhase]:
+        return ()
+
+    def conclude(self, plan: Plan, model: GlobalModel, outcome: Outcome) -> Tensor:
+        assert model.ema is not None
+        return model.ema.to(plan.layout.dtype, copy=True)
+
+
+class StepFigures(NamedTuple):
+    """Of one step, over all workers."""
+
+    loss: float  # a sum
+    counted: float  # what it is a sum over
+    grad_norm: float  # before clipping, or NaN if nothing computed it
+
+
 class Report(NamedTuple):
     """The result of a round of training."""
 
-    loss: float  # summed over all workers
-    counted: float  # the loss's count
+    steps: Sequence[StepFigures]
     remarks: Sequence[Remark]
 
-    @classmethod
-    def absorbing(cls, summary: Summary, model: GlobalModel, outcome: Outcome) -> "Report":
-        """Bring the model's untrained state up to date, and report the rest."""
-        remarks = outcome.collected() if summary.has_remarks else []
-        model.absorb(summary.drift, remarks)
-        if summary.mixes_units:
-            remarks = [*remarks, Remark(0.0, notices=[mixed_units("loss")])]
-        return cls(summary.loss, summary.count, [replace(own, changes={}) for own in remarks])
+
+def end_round(
+    plan: Plan, model: GlobalModel, outcome: Outcome, summary: Summary, steps: Sequence[StepFigures]
+) -> Report:
+    """Once the global model has its new weights, bring the rest of it up to date."""
+    remarks = outcome.collected() if summary.has_remarks else []
+    model.absorb(summary.drift, remarks)
+    model.update_ema(plan.ema_decay)
+    if summary.mixes_units:
+        remarks = [*remarks, Remark(0.0, notices=[mixed_units("loss")])]
+    return Report(steps, [replace(own, changes={}) for own in remarks])
 
 
 class Placement(NamedTuple):
@@ -138,5 +161,5 @@ class Strategy(ABC):
         """The object that a worker keeps beside its replica. Its `state()` gives `state` back."""
         return None
 
-    def open_shard(self, rank: int, weights: Tensor, state: UpdateState) -> Shard:
-        return Shard(self.plan, rank, weights, state)
+    def open_shard(self, rank: int, segments: Segments, state: UpdateState) -> Shard:
+        return Shard(self.plan, rank, segments, state)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sparkopt.strategies import rows
 from sparkopt.strategies.exchanges import Collect, Exchanges, Inbox, Outcome, Share, SumAtOwners
 from sparkopt.strategies.strategy import (
     Footprint,
@@ -17,15 +18,18 @@ from sparkopt.strategies.strategy import (
     Report,
     Round,
     ShardPhase,
+    StepFigures,
     Strategy,
     Worker,
+    end_round,
 )
 from sparkopt.worker.finite import check_finite, peaks
 from sparkopt.worker.model import GlobalModel
 from sparkopt.worker.plan import Plan, Step
-from sparkopt.worker.shard import Gradients, Reducing, Shard
+from sparkopt.worker.shard import Gradients, Reducing, Shard, scale
 from sparkopt.worker.state import State, UpdateState, cut_state, join_states
 from sparkopt.worker.summary import Summary
+from sparkopt.worker.tables import values_of
 
 
 class Synchronous(Strategy):
@@ -34,21 +38,21 @@ class Synchronous(Strategy):
     def place(self, state: State) -> Placement:
         update = state.update
         assert update is not None
-        model = GlobalModel.of(state.tensors, self.plan.layout)
+        model = GlobalModel.of(state, self.plan.layout)
         if self.plan.scales_loss:
             model.loss_scale = update.loss_scale.value
         return Placement(model, shard=lambda rank: self._cut(update, rank))
 
     def collect(self, holder: Holder) -> State:
         update = join_states(map(holder.shard_state, self._distinct_shards()), self.plan)
-        return State(holder.model().tensors(self.plan.layout), update)
+        return replace(holder.model().state(self.plan.layout), update=update)
 
     def evaluation_weights(self) -> Round[Tensor]:
         return _ShareEvaluationWeights()
 
     def footprint(self, state_bytes: int) -> Footprint:
-        layout = self.plan.layout
-        share = max(shard.stop - shard.start for shard in self.plan.cut) / layout.size
+        layout, slices = self.plan.layout, map(self.plan.slices, range(self.plan.workers))
+        share = max(sum(where.stop - where.start for where in own) for own in slices) / layout.size
         kept = (layout.exchange_bytes + state_bytes) * share
         return Footprint(kept, fetched=state_bytes * share, shared=layout.exchange_bytes)
 
@@ -62,6 +66,7 @@ class Synchronous(Strategy):
 class _Note(NamedTuple):
     summary: Summary
     loss_scale: float
+    grad_norm: float
 
 
 @dataclass(frozen=True)
@@ -85,19 +90,15 @@ class SynchronousStep(Round[Report]):
     ) -> Exchanges:
         """Send this worker's term of the global batch's gradient."""
         step, replica = self.step, worker.replica
-        rows = worker.rows_of(step.batch)
-        loss, count = replica.backward(
-            rows,
-            step,
-            worker.rank,
-            worker.model.loss_scale,
-            synchronous=True,
-            before_pass=before_pass,
+        loss, count, seen = replica.backward(
+            worker.rows_of, step, worker.rank, worker.model.loss_scale, before_pass
         )
-        share = 0 if rows is None else len(rows) / step.batch.rows
-        vector, remark = replica.gradient_message(loss, count, share, step)
+        gradients, share = replica.gradients(), seen / step.batch.rows
+        vector, remark = replica.outbox.of_gradients(gradients, loss, count, share, step)
         if remark:
             yield Collect(remark)
+        if replica.plan.layout.tables:
+            yield rows.to_owners(gradients, replica.plan)
         yield SumAtOwners(vector)
 
     def update(
@@ -110,20 +111,26 @@ class SynchronousStep(Round[Report]):
         step, plan = self.step, shard.plan
         gradient, tail = inbox.sum_at_owner()
         summary = Summary(tail, len(plan.layout.shapes))
-        if summary.count not in (0, step.batch.rows):
-            gradient *= step.batch.rows / summary.count  # the workers divided by the rows
         views = shard.views(gradient)
+        tables = rows.at_owner(inbox, shard) if plan.layout.tables else {}
+        summed = [gradient, *values_of(tables).values()]
+        if summary.count not in (0, step.batch.rows):
+            scale(summed, step.batch.rows / summary.count)  # the workers divided by the rows
+        arrived = views | tables
         used = (part for part in shard.parts if summary.used[part.position] and summary.count)
-        gradients = {part.name: views[part.name] for part in used}
-        suspect = not plan.scales_loss and not math.isfinite(gradient.sum())
+        gradients = {part.name: arrived[part.name] for part in used}
+        suspect = not plan.scales_loss and not all(math.isfinite(own.sum()) for own in summed)
         if suspect or not math.isfinite(summary.loss):
             check_finite(step.number, summary.loss, peaks(gradients))
         yield from shard.update(gradients, step, precondition)
-        yield Share(shard.weights, _Note(summary, shard.loss_scale))
+        norm = math.nan if shard.grad_norm is None else shard.grad_norm.item()
+        moved = shard.patches(shard.segments, shard.moved_rows)
+        yield Share(shard.dense, moved, _Note(summary, shard.loss_scale, norm))
 
     def conclude(self, plan: Plan, model: GlobalModel, outcome: Outcome) -> Report:
-        summary, model.loss_scale = outcome.gather(into=model.weights)
-        return Report.absorbing(summary, model, outcome)
+        summary, model.loss_scale, grad_norm = outcome.gather(into=model.weights)
+        figures = StepFigures(summary.loss, summary.count, grad_norm)
+        return end_round(plan, model, outcome, summary, [figures])
 
 
 class _ShareEvaluationWeights(Round[Tensor]):
@@ -133,7 +140,9 @@ class _ShareEvaluationWeights(Round[Tensor]):
         return [ShardPhase(self.share, changes_shard=False)]
 
     def share(self, shard: Shard, inbox: Inbox) -> Exchanges:
-        yield Share(shard.evaluation_weights())
+        segments, every_row = shard.evaluation_weights(), slice(None)
+        tables = dict.fromkeys(shard.plan.layout.tables, every_row)
+        yield Share(segments[0], shard.patches(segments, tables))
 
     def conclude(self, plan: Plan, model: GlobalModel, outcome: Outcome) -> Tensor:
         weights = torch.empty_like(model.weights)

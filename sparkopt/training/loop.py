@@ -1,7 +1,7 @@
 """The one training loop. It runs on the driver, and owns all that is the same on every engine.
 
 Progress is counted in steps. The loop hands the engine a span of them, and then sees to whatever
-has fallen due: a report, the end of an epoch, a snapshot.
+has fallen due: a report, a validation, the end of an epoch, a snapshot.
 """
 
 import logging
@@ -9,33 +9,25 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
 from functools import lru_cache
-from typing import Any
-
-from torch import Tensor
 
 from sparkopt.data.order import BatchAddress
+from sparkopt.data.selection import Selection
 from sparkopt.engines.engine import Engine, FitContext
-from sparkopt.errors import (
-    CheckpointError,
-    DataError,
-    NonFiniteError,
-    SparkOptError,
-    WorkerLostError,
-)
+from sparkopt.errors import CheckpointError, SparkOptError, WorkerLostError
 from sparkopt.reporting.callback import Callback, RunInfo
 from sparkopt.reporting.result import FitResult
-from sparkopt.strategies.strategy import Round, Strategy
+from sparkopt.strategies.strategy import Strategy
+from sparkopt.training.length import Length
+from sparkopt.training.milestones import Milestones
 from sparkopt.training.notices import notices
 from sparkopt.training.objects import UserObjects
 from sparkopt.training.options import TrainerOptions
 from sparkopt.training.pace import Pace
 from sparkopt.training.position import Position
-from sparkopt.training.reporter import Reporter
+from sparkopt.training.reporter import Reporter, Warnings
 from sparkopt.training.schedules import Schedules
 from sparkopt.training.snapshots import Snapshots
-from sparkopt.worker import evaluation
 from sparkopt.worker.optimizer_spec import group_options
 from sparkopt.worker.plan import Step
 from sparkopt.worker.state import State
@@ -49,7 +41,7 @@ _HINT_AFTER_SECONDS = 5.0  # of scheduling
 
 
 class Loop:
-    """One fit, from its position at the start to its last epoch, through any lost workers."""
+    """One fit, from its position at the start to its last step, through any lost workers."""
 
     def __init__(
         self,
@@ -61,18 +53,31 @@ class Loop:
         timings: Timings,
         *,
         position: Position,
-        epochs: int,
+        length: Length,
         workers: int,
         callbacks: Sequence[Callback],
+        selection: Selection,
     ) -> None:
         self._options, self._fit, self._objects = options, fit, objects
         self._schedules, self._snapshots, self._timings = schedules, snapshots, timings
-        self.position, self._epochs, self._workers = position, epochs, workers
-        self._order = fit.training.order
+        self.position, self._length, self._workers = position, length, workers
+        assert fit.training is not None
+        self._training, self._order = fit.training, fit.order
         self._batches_of = lru_cache(maxsize=1)(self._order.batches)
-        self._reporter = Reporter(callbacks, self._describe())
+        self._run = self._describe(selection)
+        self._reporter, self._warnings = Reporter(callbacks, self._run), Warnings()
+        self._milestones = Milestones(
+            objects,
+            schedules,
+            options.early_stopping,
+            self._reporter,
+            self._warnings,
+            timings,
+            has_validation=fit.validation is not None,
+        )
         self._pace = Pace()
-        self._recoveries = self._failed_in_validation = 0
+        self._recoveries = 0
+        self._stop_at = math.inf  # a step, so that a recovery gets as far again
         self._hinted = False
         self._unsaved: CheckpointError | None = None
 
@@ -80,13 +85,13 @@ class Loop:
         try:
             try:
                 self._reporter.start()
-                self._reporter.warn(notices(self._objects, self._strategy().plan))
-                self._train_through_losses()
+                self._warnings.warn(notices(self._objects, self._strategy().plan))
+                last = self._train_through_losses()
             except BaseException:
                 with suppress(SparkOptError):
                     self._fall_back()
                 raise
-            result = self._conclude()
+            result = self._conclude(last)
             self._reporter.end(result)
         except BaseException as error:
             self._reporter.error(error)
@@ -98,10 +103,12 @@ class Loop:
             ) from self._unsaved
         return result
 
-    def _train_through_losses(self) -> None:
+    def _train_through_losses(self) -> Position:
+        """Gives the position to report."""
         state, failures, failed_at = self._snapshots.first_state, 0, -1
-        if self._finished():
-            return self._objects.adopt(state)
+        if not self._steps_left() and self._milestones.is_complete(self.position):
+            self._objects.adopt(state)
+            return self.position
         while True:
             try:
                 return self._attempt(state)
@@ -122,20 +129,21 @@ class Loop:
                     self._fit.jobs.context, self._fit.options, self._workers
                 )
 
-    def _attempt(self, state: State) -> None:
+    def _attempt(self, state: State) -> Position:
         strategy = self._strategy()
         with closing(self._options.engine_class(self._fit, strategy)) as engine:
             with self._timings.of("startup"):
                 engine.start(strategy.place(state))
-            while not self._finished():
-                self._train_span(engine)
-                if self.position.epoch_steps == self._order.steps:
-                    self._end_epoch(engine)
-                if self._snapshots.due and not self._finished():
+            while self._steps_left():
+                self._after_span(engine, self._train_span(engine))
+                if self._snapshots.due and self._steps_left():
                     with self._timings.of("checkpoints"):
                         self._take_snapshot(engine)
+            self._objects.close_block()
+            last = self._milestones.finish(engine, self.position)
             with self._timings.of("checkpoints"):
                 self._bring_back(engine)
+        return last
 
     def _take_snapshot(self, engine: Engine) -> None:
         """One that cannot be written costs no training, and the next is tried when it is due."""
@@ -143,13 +151,13 @@ class Loop:
         try:
             self._snapshots.take(self.position, engine.strategy.collect(engine), began_at)
         except CheckpointError as error:
-            self._reporter.warn(
+            self._warnings.warn(
                 [f"Training goes on, and will try again to take a snapshot. {error}"]
             )
 
     def _bring_back(self, engine: Engine) -> None:
         began_at, state = time.monotonic(), engine.strategy.collect(engine)
-        if self._options.checkpoint_dir is not None:
+        if self._options.checkpoint_dir is not None and self.position.steps > self._run.step:
             try:
                 self._snapshots.take(self.position, state, began_at)
             except CheckpointError as error:
@@ -157,124 +165,117 @@ class Loop:
         self._objects.adopt(state)
 
     def _strategy(self) -> Strategy:
-        return self._options.strategy(self._objects, self._workers)
+        return self._objects.strategy(self._options.plan(self._objects, self._workers))
 
-    def _finished(self) -> bool:
-        history, stopping = self.position.history, self._options.early_stopping
-        return len(history) >= self._epochs or (stopping is not None and stopping.is_due(history))
+    def _steps_left(self) -> int:
+        position, stopping = self.position, self._options.early_stopping
+        if self._run.stopped and math.isinf(self._stop_at):
+            self._stop_at = position.steps
+        if stopping is not None and stopping.is_due(stopping.watched(position)):
+            return 0
+        planned = self._length.steps_left(position, self._order.steps)
+        return int(min(planned, self._stop_at - position.steps))
 
-    def _train_span(self, engine: Engine) -> None:
+    def _train_span(self, engine: Engine) -> range:
         """A block, or as many synchronous steps as fit between two reports, within one epoch."""
         position, began_at = self.position, time.monotonic()
-        length = self._objects.steps_to_sync() or self._pace.steps_in(_SPAN_SECONDS)
-        first = position.epoch_steps
-        batches = self._batches_of(position.epochs)[first : first + length]
-        steps = [self._next_step(batch) for batch in batches]
+        length = self._objects.steps_to_sync() or min(
+            self._pace.steps_in(_SPAN_SECONDS), self._length.steps_to_validation(position)
+        )
+        first, length = position.epoch_steps, int(min(length, self._steps_left()))
+        batches = self._batches_of(position.epochs)
+        steps = [self._next_step(batches) for _ in batches[first : first + length]]
         reports, timings = engine.run(self._objects.rounds(engine.plan, steps))
 
         seconds = time.monotonic() - began_at
         timings.count("scheduling", max(seconds - timings.total, 0.0))
         self._timings.add(timings)
         self._pace.record(len(steps), seconds)
-        position.loss += sum(report.loss for report in reports)
-        position.count += sum(report.counted for report in reports)
-        skipped = self._reporter.remarks(own for report in reports for own in report.remarks)
-        position.rows += sum(batch.rows for batch in batches) - skipped
+        figures = (own for report in reports for own in report.steps)
+        for step, (loss, counted, grad_norm) in zip(steps, figures, strict=True):
+            position.log_step(loss, counted, step.options[0].get("lr", math.nan), grad_norm)
+        skipped = self._warnings.remarks(own for report in reports for own in report.remarks)
+        position.rows += sum(step.batch.rows for step in steps) - skipped
         position.seconds += seconds
+        if self._options.early_stopping is None:
+            position.chosen = None  # those with which an earlier fit ended
         self._reporter.progress(position, self._pace.step_seconds)
         self._hint_once()
+        return range(steps[0].number, steps[-1].number + 1)
 
-    def _next_step(self, batch: BatchAddress) -> Step:
+    def _next_step(self, batches: Sequence[BatchAddress]) -> Step:
         position, options = self.position, group_options(self._objects.optimizer)
-        position.lr = options[0].get("lr", math.nan)
+        batch, *following = batches[position.epoch_steps : position.epoch_steps + 2]
         position.steps += 1
         position.epoch_steps += 1
         self._schedules.after_step()
-        return Step(position.steps, batch, options, position.epoch_steps == self._order.steps)
+        return Step(position.steps, batch, options, not following, *following)
 
-    def _end_epoch(self, engine: Engine) -> None:
-        position, objects = self.position, self._objects
-        objects.end_epoch()
-        if not position.rows:
-            raise DataError("Every training row was skipped; see the warning above for the first.")
-        record: dict[str, Any] = {
-            "epoch": len(position.history) + 1,
-            "step": position.steps,
-            "rows": position.rows,
-            "loss": position.mean_loss,
-            "lr": position.lr,
-            "seconds": position.seconds,
-        }
-        weights = engine.strategy.evaluation_weights() if objects.evaluates_other_weights else None
-        with self._timings.of("validation"):
-            record |= self._validate(engine, weights)
-            position.history.append(record)
-            stopping = self._options.early_stopping
-            if stopping is None:
-                ends_with_them = weights is not None and self._finished()
-                position.chosen = _tensors(engine, weights) if ends_with_them else None
-            elif stopping.best_epoch(position.history) == record["epoch"]:
-                position.chosen = _tensors(engine, weights)
-        if self._reporter.shows_model:
-            objects.load_tensors(_tensors(engine, weights))
-        if objects.averager is not None:
-            record["averaging"] = objects.averager.observe(record["val_loss"])
-        self._schedules.after_epoch(record)
-        self.position = position.for_next_epoch()
-        self._reporter.epoch(record)
-
-    def _validate(self, engine: Engine, weights: Round[Tensor] | None) -> dict[str, Any]:
-        if self._fit.validation is None:
-            return {}
-        evaluations = engine.evaluate(weights)
-        self._failed_in_validation = self._reporter.remarks(own.remark for own in evaluations)
-        self._reporter.warn(evaluation.notices(evaluations))
-        means = {f"val_{name}": value for name, value in evaluation.figures(evaluations).items()}
-        if not math.isfinite(means["val_loss"]):
-            raise NonFiniteError(
-                f"After step {self.position.steps} the validation loss is {means['val_loss']}; "
-                "lower the learning rate, or check the validation rows and their weights."
-            )
-        return means | {"val_rows": self._fit.validation.order.rows - self._failed_in_validation}
+    def _after_span(self, engine: Engine, steps: range) -> None:
+        ends_epoch = self.position.epoch_steps == self._order.steps
+        validates = self._length.validates(steps, ends_epoch)
+        if ends_epoch:
+            self._objects.close_block()
+        if validates or ends_epoch:
+            self._milestones.reach(engine, self.position, validates, ends_epoch)
+        if ends_epoch:
+            self.position = self.position.for_next_epoch()
 
     def _fall_back(self) -> None:
         """Leave the user's objects at the last snapshot, consistent with each other."""
         self.position, state = self._snapshots.go_back()
         self._objects.adopt(state)
 
-    def _conclude(self) -> FitResult:
-        position, objects = self.position, self._objects
-        objects.end_fit()
-        if position.chosen:
-            objects.load_tensors(position.chosen)
-        stopping = self._options.early_stopping
+    def _conclude(self, last: Position) -> FitResult:
+        self._objects.end_fit()
+        if last.chosen:
+            self._objects.load_tensors(last.chosen)
+        stopping, last = self._options.early_stopping, last.copy()
+        best_step = stopping.best_step(last) if stopping else None
+        since_best = (own for own in last.history if best_step and own["step"] >= best_step)
         return FitResult(
-            history=position.copy().history,
+            history=last.history,
             timings={activity: self._timings.seconds[activity] for activity in _ACTIVITIES},
-            skipped_rows=self._skipped_rows(),
+            skipped_rows=self._skipped_rows(last),
             recoveries=self._recoveries,
-            best_epoch=stopping.best_epoch(position.history) if stopping else None,
+            best_epoch=next((record["epoch"] for record in since_best), None),
             workers=self._workers,
+            steps=last.step_records(),
+            validations=last.validations,
+            best_step=best_step,
         )
 
-    def _skipped_rows(self) -> int:
+    def _skipped_rows(self, last: Position) -> int:
         """Those found invalid at the start, and those that raised in the last epoch."""
-        training, validation = self._fit.training, self._fit.validation
-        failed = (
-            training.order.rows - self.position.history[-1]["rows"] + self._failed_in_validation
-        )
-        return training.skipped_rows + (validation.skipped_rows if validation else 0) + failed
+        skipped, validation = self._training.skipped_rows, self._fit.validation
+        if last.history:
+            offered = last.epoch_steps * self._order.batch_size or self._order.rows
+            skipped += offered - last.history[-1]["rows"]
+        if validation is not None:
+            failed = validation.order.rows - last.validations[-1]["val_rows"]
+            skipped += validation.skipped_rows + failed
+        return skipped
 
-    def _describe(self) -> RunInfo:
-        parameters = vars(self._options) | {"num_workers": self._workers, "epochs": self._epochs}
+    def _describe(self, selection: Selection) -> RunInfo:
+        position, length, steps = self.position.copy(), self._length, self._order.steps
+        left = length.steps_left(position, steps)
+        epochs = len(position.history) + math.ceil((position.epoch_steps + left) / steps)
+        epochs = min(epochs, length.epochs or epochs)
+        parameters = vars(self._options) | vars(length)
+        parameters |= {"num_workers": self._workers, "epochs": epochs}
         return RunInfo(
             model=self._objects.model,
             parameters=parameters | self._objects.hyperparameters(),
-            input_shapes=self._fit.training.input_shapes,
+            input_shapes=self._training.input_shapes,
             rows=self._order.rows,
-            epochs=self._epochs,
-            steps_per_epoch=self._order.steps,
-            history=self.position.copy().history,
+            epochs=epochs,
+            steps_per_epoch=steps,
+            history=position.history,
+            validations=position.validations,
+            step=position.steps,
+            total_steps=position.fit_steps + left,
+            program=self._objects.program,
+            selection=selection,
         )
 
     def _hint_once(self) -> None:
@@ -287,11 +288,3 @@ class Loop:
                 100 * scheduling / self._pace.seconds,
                 self._objects.faster_on_rdd,
             )
-
-
-def _tensors(engine: Engine, weights: Round[Tensor] | None) -> dict[str, Any]:
-    """The model's tensors by name, with the weights that the round gives if there is one."""
-    model = engine.model()
-    if weights is not None:
-        model = replace(model, weights=engine.run([weights])[0][0])
-    return model.tensors(engine.plan.layout)

@@ -8,8 +8,10 @@ from torch.optim import Optimizer
 
 from sparkopt.optim import BMUF, KFAC, LayerwiseOptimizer
 from sparkopt.training.objects import UserObjects
+from sparkopt.training.optimizer_probe import Findings
 from sparkopt.worker.changes import unplain
 from sparkopt.worker.named_state import is_plain
+from sparkopt.worker.peers import synchronised_layers
 from sparkopt.worker.pickling import gradient_hooks
 from sparkopt.worker.plan import Plan
 from sparkopt.worker.probes import mixing_layers
@@ -46,17 +48,17 @@ def _of_modes(model: nn.Module) -> Iterator[str]:
 
 def _of_model(objects: UserObjects, plan: Plan) -> Iterator[str]:
     modules = dict(objects.model.named_modules())
-    if any(getattr(module, "_compiled_call_impl", None) for module in modules.values()):
-        yield (
-            "model.compile() does not reach the workers, which run uncompiled; pass "
-            "torch.compile(model) as the model instead."
-        )
+    is_compiled = any(getattr(module, "_compiled_call_impl", None) for module in modules.values())
+    if is_compiled and not plan.compiles:
+        yield "model.compile() does not reach the workers, which run uncompiled; pass compile=True."
     if plan.workers > 1 or plan.micro_batch_size:
-        if norms := mixing_layers(objects.model):
+        exact = [] if plan.micro_batch_size else synchronised_layers(objects.model, plan)
+        if norms := mixing_layers(objects.model, exact):
             yield (
                 f"Batch norm ({_listed(norms)}) takes its statistics from one worker's rows, so "
                 "the model depends on the number of workers and on micro_batch_size. GroupNorm, "
-                "LayerNorm, or a batch norm left in evaluation mode does not."
+                "LayerNorm, or a batch norm left in evaluation mode does not. SyncBatchNorm is "
+                'exact in synchronous steps on engine="barrier", without micro_batch_size.'
             )
         if scaled := [n for n, m in modules.items() if getattr(m, "scale_grad_by_freq", False)]:
             yield (
@@ -74,7 +76,7 @@ def _of_model(objects: UserObjects, plan: Plan) -> Iterator[str]:
 
 
 def _of_optimizer(objects: UserObjects, plan: Plan) -> Iterator[str]:
-    for optimizer in objects.optimizers:
+    for optimizer in filter(None, (*objects.members, objects.wrapper)):
         name = type(optimizer).__name__
         if _has_step_hooks(optimizer):
             yield (
@@ -85,7 +87,11 @@ def _of_optimizer(objects: UserObjects, plan: Plan) -> Iterator[str]:
             if isinstance(optimizer, base) and _overrides_step(type(optimizer), base):
                 cure = "`measure` and `apply`" if base is LayerwiseOptimizer else "the inner one's"
                 yield f"{name}.step is never called, since its work is sharded; override {cure}."
-    name, findings = type(objects.optimizer).__name__, objects.findings
+    for member, findings in zip(objects.members, objects.findings, strict=True):
+        yield from _of_findings(type(member).__name__, findings, plan)
+
+
+def _of_findings(name: str, findings: Findings, plan: Plan) -> Iterator[str]:
     if findings.rebuilding:
         yield (
             f'{name} changes attributes of its own, which engine="rdd", a checkpoint and a second '

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import torch
@@ -11,63 +11,79 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparkopt.optim import LARS, NTASGD, NovoGrad
-from sparkopt.strategies.strategy import Report, Round, Strategy
+from sparkopt.optim.precision import parameters_of
+from sparkopt.optim.several import members_of
+from sparkopt.strategies.strategy import EmaWeights, Report, Round, Strategy
 from sparkopt.strategies.synchronous import Synchronous, SynchronousStep
+from sparkopt.training.ema import Ema
 from sparkopt.training.optimizer_probe import Findings, probe_optimizer
 from sparkopt.worker.layout import Cut, Layout
 from sparkopt.worker.modes import modes_kept
 from sparkopt.worker.named_state import NamedState, detached, is_plain
 from sparkopt.worker.optimizer_spec import (
     GroupOptions,
+    MemberSpec,
     OptimizerSpec,
     group_options,
+    has_modes,
     set_group_options,
+    to_evaluation_weights,
+    to_training_weights,
 )
 from sparkopt.worker.plan import Plan, Step
 from sparkopt.worker.program import Program
 from sparkopt.worker.state import State, UpdateState, on_device
+from sparkopt.worker.tables import find_tables
 
 # Below this, one all-reduce and a redundant update beat the extra rounds that shards need.
 _SHARDING_PAYS_FROM = 1_000_000
 
 
 class UserObjects:
-    """A model and a plain optimizer, which train synchronously.
+    """A model and a plain optimizer, or a list of them, which train synchronously.
 
     `training.wrappers` has the subclasses for BMUF and K-FAC, which train by other strategies.
     """
 
     faster_on_rdd = "BMUF"  # what to advise when scheduling takes most of a step
+    synchronous = True
 
-    def __init__(self, program: Program, optimizer: Optimizer) -> None:
-        self.model, self.optimizer, self.named = program.model, optimizer, NamedState(program.roots)
-        self.optimizers = [optimizer]  # with its wrapper, if it has one
-        self.averager = optimizer if isinstance(optimizer, NTASGD) else None
-        # Schedule-free optimizers switch the weights between those to train and to evaluate.
-        self._has_modes = all(callable(getattr(optimizer, m, None)) for m in ("train", "eval"))
+    def __init__(self, program: Program, optimizer: Optimizer, ema: Ema | None) -> None:
+        self.program, self.model, self.named = program, program.model, NamedState(program.roots)
+        self.optimizer, self.members, self._ema = optimizer, members_of(optimizer), ema
+        self.wrapper: Optimizer | None = None
+        self.averager = next((own for own in self.members if isinstance(own, NTASGD)), None)
         self._parameters = self.named.parameters
         self._names: dict[Tensor, str] = {p: name for name, p in self._parameters.items()}
-        optimized = {p for group in optimizer.param_groups for p in group["params"]}
+        optimized = set(parameters_of(optimizer))
         if not optimized <= self._names.keys():
             raise ValueError(
                 "the optimizer holds parameters that are not the model's; to train those of a loss "
                 "or a transform, make it an nn.Module that owns them"
             )
-        trained = {n: p for n, p in self._parameters.items() if p in optimized and p.requires_grad}
-        self.layout = _layout(trained)
-        self._spec = OptimizerSpec.of(optimizer, self._names)
+        parameters = self._parameters.items()
+        self._trained = {name: p for name, p in parameters if p in optimized and p.requires_grad}
+        self.layout = _layout(self._trained, find_tables(self.named.modules, optimizer))
+        self._spec = OptimizerSpec(tuple(MemberSpec.of(own, self._names) for own in self.members))
         self.own_options: GroupOptions = []  # what the optimizer has written into its groups
         self._overwritten: dict[str, Any] = {}  # the first values of untrained state that moved
 
     @cached_property
-    def findings(self) -> Findings:
-        if type(self.optimizer).__module__.startswith(("torch.optim.", "sparkopt.optim.")):
-            return Findings()
-        return probe_optimizer(self._spec, self.layout, group_options(self.optimizer))
+    def findings(self) -> list[Findings]:
+        """For each of `members`."""
+        return [
+            probe_optimizer(spec, self.layout, group_options(member))
+            for member, spec in zip(self.members, self._spec.members, strict=True)
+        ]
 
     @property
     def spec(self) -> OptimizerSpec:
-        return replace(self._spec, needs_shapes=self.findings.cutting_inside_parameters)
+        probed = zip(self._spec.members, self.findings, strict=True)
+        return OptimizerSpec(
+            tuple(
+                replace(own, needs_shapes=found.cutting_inside_parameters) for own, found in probed
+            )
+        )
 
     @contextmanager
     def in_training_modes(self) -> Iterator[None]:
@@ -79,11 +95,13 @@ class UserObjects:
 
     # How to train.
 
-    def cut(self, workers: int, sharded: bool | None) -> Cut:
-        """What each worker updates. If `sharded` is None, shards are used where they pay."""
+    def is_sharded(self, asked: bool | None) -> bool:
+        """If nothing was `asked`, shards are used where they pay."""
+        return self.layout.dense_size >= _SHARDING_PAYS_FROM if asked is None else asked
+
+    def cut(self, workers: int) -> Cut:
+        """Each worker's shard of the dense parameters."""
         layout = self.layout
-        if not (layout.size >= _SHARDING_PAYS_FROM if sharded is None else sharded):
-            return layout.uncut(workers)
         return layout.even_cut(workers) if self.spec.sliceable else layout.layer_cut(workers)
 
     def strategy(self, plan: Plan) -> Strategy:
@@ -99,42 +117,50 @@ class UserObjects:
 
     def begin_fit(self) -> None:
         """Go back to the weights to train, where an earlier fit left those to evaluate."""
-        if self.averager is not None:
-            self.averager.revert()
-        elif self._has_modes:
-            self.optimizer.train()  # type: ignore[attr-defined]
+        to_training_weights(self.optimizer)
+        if self._ema is not None:
+            with self.in_training_modes():
+                self._ema.begin_fit(self._parameters)
 
     def end_fit(self) -> None:
         """Leave the weights to evaluate in the model."""
-        if self.averager is not None:
-            self.averager.average()
-        elif self._has_modes:
-            self.optimizer.eval()  # type: ignore[attr-defined]
+        to_evaluation_weights(self.optimizer)
+        if self._ema is not None:
+            with self.in_training_modes():
+                self._ema.end_fit(self._parameters)
 
-    def end_epoch(self) -> None:
-        """The epoch's last round has been run."""
+    def close_block(self) -> None:
+        """The last round of an epoch, or of the fit, has been run."""
 
     @property
     def evaluates_other_weights(self) -> bool:
-        """Whether the optimizer wants other weights evaluated than those that it trains."""
-        return self._has_modes or (self.averager is not None and self.averager.triggered)
+        """Whether the weights to evaluate are not those that are trained."""
+        averages = self.averager is not None and self.averager.triggered
+        return averages or self._ema is not None or any(map(has_modes, self.members))
+
+    def evaluation_weights(self, strategy: Strategy) -> Round[Tensor] | None:
+        """The round that gives them, if so."""
+        if self._ema is not None:
+            return EmaWeights()
+        return strategy.evaluation_weights() if self.evaluates_other_weights else None
 
     # What the run is.
 
     @property
     def algorithm(self) -> str:
-        return type(self.optimizer).__name__
+        names = ", ".join(type(member).__name__ for member in self.members)
+        return names if len(self.members) == 1 else f"[{names}]"
 
     def identity(self) -> dict[str, Any]:
         """What a checkpoint must share with this run."""
-        trained = {name: self._parameters[name] for name in self.layout.shapes}
-        tensors = trained | self.frozen() | self.named.persistent_buffers()
+        tensors = self._trained | self.frozen() | self.named.persistent_buffers()
         return {
             "shapes": {name: list(tensor.shape) for name, tensor in tensors.items()},
-            "trained parameters": list(self.layout.shapes),
+            "trained parameters": list(self._trained),
             "optimizer": self.algorithm,
             "parameter groups": self._spec.groups,
             "K-FAC method": None,
+            "ema_decay": self._ema and self._ema.decay,
         }
 
     def hyperparameters(self) -> dict[str, Any]:
@@ -151,40 +177,51 @@ class UserObjects:
 
     def state_bytes(self) -> int:
         """An estimate of the optimizer's state, before it exists."""
-        group = self.optimizer.param_groups[0]
-        copies = 2 + bool(group.get("amsgrad"))
-        if isinstance(self.optimizer, torch.optim.SGD):
-            copies = bool(group["momentum"]) + (self.averager is not None)
-        elif isinstance(self.optimizer, LARS | NovoGrad):
-            copies = 1
-        return copies * self.layout.exchange_bytes
+        trained = set(self._trained.values())
+        values = sum(
+            _copies_in_state(member) * sum(p.numel() for p in trained & set(parameters_of(member)))
+            for member in self.members
+        )
+        return values * self.layout.exchange_dtype.itemsize
 
     # The state that goes to the workers and comes back.
 
     def frozen(self) -> dict[str, Tensor]:
-        """The model's parameters that are not trained."""
-        return {n: p for n, p in self.model.named_parameters() if n not in self.layout.shapes}
+        """The model's parameters that are not trained, as they were before the fit."""
+        untrained = ((n, p) for n, p in self.model.named_parameters() if n not in self._trained)
+        return {name: self._overwritten.get(name, parameter) for name, parameter in untrained}
 
-    def state(self) -> State:
-        """A copy of the model's state. The optimizer's is shared, if it is on the CPU."""
+    def weights(self) -> State:
+        """A copy of the model's state."""
         with self.in_training_modes():
             extra = {n: value for n, value in self.named.extra_states().items() if is_plain(value)}
-            trained = {name: self._parameters[name] for name in self.layout.shapes}
-            tensors = detached(trained | self.named.persistent_buffers() | extra)
-        update = UpdateState(group_options(self.optimizer), self._by_name(self.optimizer.state))
-        return State(tensors, update)
+            return State(detached(self._trained | self.named.persistent_buffers() | extra))
+
+    def state(self) -> State:
+        """The model's state and the optimizer's, which is shared if it is on the CPU."""
+        state, entries = self.weights(), self._by_name(self.optimizer.state)
+        for name, own in entries.items():  # SGD's momentum is sparse after sparse gradients
+            entries[name] = {
+                k: v.to_dense() if isinstance(v, Tensor) else v for k, v in own.items()
+            }
+        if self._ema is not None:
+            state.ema = {n: self._ema.average.get(n, state.tensors[n]) for n in self._trained}
+        return replace(state, update=UpdateState(group_options(self.optimizer), entries))
 
     def adopt(self, state: State) -> None:
         """Write the workers' state into the objects."""
         update = state.update
         assert update is not None
         self.load_tensors(state.tensors)
-        for name in self.layout.shapes:
-            self.optimizer.state.pop(self._parameters[name], None)
+        if self._ema is not None:
+            self._ema.average = state.ema
+        states = self.optimizer.state
+        for parameter in self._trained.values():
+            states.pop(parameter, None)
         for group, names in zip(self.optimizer.param_groups, self._spec.groups, strict=True):
             for name in filter(update.optimizer.__contains__, names):
                 parameter, entries = self._parameters[name], update.optimizer[name]
-                self.optimizer.state[parameter] = on_device(parameter.device, entries, group)
+                states[parameter] = on_device(parameter.device, entries, group)
         self.own_options = update.own_options
         if update.own_options:
             set_group_options(self.optimizer, update.own_options)
@@ -216,16 +253,28 @@ class UserObjects:
         return {name: entry for name, entry in named.items() if name in self.layout.shapes}
 
 
-def _layout(trained: Mapping[str, Tensor]) -> Layout:
+def _layout(trained: Mapping[str, Tensor], tables: set[Tensor]) -> Layout:
     if any(isinstance(p, nn.parameter.UninitializedParameter) for p in trained.values()):
         raise ValueError("the model has lazy modules: call it on one batch first")
-    dtypes = {parameter.dtype for parameter in trained.values()}
-    if not dtypes:
+    if not trained:
         raise ValueError("the optimizer holds no parameter that requires a gradient")
-    dtype = dtypes.pop()
-    if dtypes or not dtype.is_floating_point:
+    dtype = reduce(torch.promote_types, (parameter.dtype for parameter in trained.values()))
+    if not dtype.is_floating_point:
         raise ValueError(
-            "the trained parameters must share one real dtype; for mixed precision keep them in "
-            "float32 and pass `precision`"
+            "the trained parameters must have a real dtype; keep a complex one as "
+            "torch.view_as_real of it"
         )
-    return Layout({name: tuple(parameter.shape) for name, parameter in trained.items()}, dtype)
+    names = sorted(trained, key=lambda name: trained[name] in tables)
+    return Layout(
+        {name: tuple(trained[name].shape) for name in names},
+        dtype,
+        narrow={name: p.dtype for name, p in trained.items() if p.dtype != dtype},
+        tables=tuple(name for name in names if trained[name] in tables),
+    )
+
+
+def _copies_in_state(optimizer: Optimizer) -> int:
+    group = optimizer.param_groups[0]
+    if isinstance(optimizer, torch.optim.SGD):
+        return bool(group["momentum"]) + isinstance(optimizer, NTASGD)
+    return 1 if isinstance(optimizer, LARS | NovoGrad) else 2 + bool(group.get("amsgrad"))

@@ -10,7 +10,7 @@ from torch import Tensor
 from sparkopt.data.order import BatchAddress
 from sparkopt.optim import Statistics
 from sparkopt.worker.layout import Cut, Layout
-from sparkopt.worker.optimizer_spec import GroupOptions, OptimizerSpec
+from sparkopt.worker.optimizer_spec import GroupOptions, MemberSpec, OptimizerSpec
 from sparkopt.worker.plan import Plan, Step
 from sparkopt.worker.shard import Shard
 from sparkopt.worker.state import UpdateState
@@ -26,16 +26,21 @@ class Findings(NamedTuple):
     cutting_inside_parameters: bool = False
 
 
-def probe_optimizer(spec: OptimizerSpec, layout: Layout, options: GroupOptions) -> Findings:
+def probe_optimizer(spec: MemberSpec, layout: Layout, options: GroupOptions) -> Findings:
     """Nothing is found for an optimizer that is random, or that refuses the tiny parameters."""
+    if spec.kind.__module__.startswith(("torch.optim.", "sparkopt.optim.")):
+        return Findings()
+    own = {name for names in spec.groups for name in names}
     shapes = {
-        name: tuple(min(s, _LONGEST_SIDE) for s in shape) for name, shape in layout.shapes.items()
+        name: tuple(min(side, _LONGEST_SIDE) for side in shape)
+        for name, shape in layout.shapes.items()
+        if name in own
     }
     tiny = Layout(shapes, layout.exchange_dtype)
     options = [group | {"lr": group["lr"] or 0.01} if "lr" in group else group for group in options]
 
     def moves(cut: Cut, rebuilds: bool = False) -> Tensor:
-        return _moves(Plan(0, tiny, spec, cut), options, rebuilds)
+        return _moves(Plan(0, tiny, OptimizerSpec((spec,)), cut), options, rebuilds)
 
     def differs(cut: Cut, rebuilds: bool = False) -> bool:
         try:
@@ -69,11 +74,12 @@ def _moves(plan: Plan, options: GroupOptions, rebuilds: bool) -> Tensor:
     )
     weights = start.clone()
     shards = [
-        Shard(plan, rank, weights[own], UpdateState(options)) for rank, own in enumerate(plan.cut)
+        Shard(plan, rank, (weights[own],), UpdateState(options))
+        for rank, own in enumerate(plan.cut)
     ]
     for number, noise in enumerate(noises, 1):
         if rebuilds:
-            shards = [Shard(plan, s.rank, s.weights, copy.deepcopy(s.state())) for s in shards]
+            shards = [Shard(plan, s.rank, s.segments, copy.deepcopy(s.state())) for s in shards]
         step, gradient = Step(number, BatchAddress(0, 0, 0, 1), options), trend + noise / 2
         updates = [s.update(s.views(gradient[plan.cut[s.rank]]), step) for s in shards]
         totals = None

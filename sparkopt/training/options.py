@@ -1,4 +1,4 @@
-"""The plain-valued arguments of `Trainer`, checked, and the strategy that follows from them."""
+"""The plain-valued arguments of `Trainer`, checked, and the plan that follows from them."""
 
 import os
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ from sparkopt.engines.barrier.engine import BarrierEngine
 from sparkopt.engines.engine import Engine, EngineOptions
 from sparkopt.engines.rdd.engine import RddEngine
 from sparkopt.optim.checks import require_choice, require_integer, require_number
-from sparkopt.strategies.strategy import Strategy
 from sparkopt.training.objects import UserObjects
 from sparkopt.training.stopping import EarlyStopping
 from sparkopt.training.wrappers import BMUFObjects
@@ -43,6 +42,8 @@ class TrainerOptions:
     shard_optimizer: bool | None
     device: str | None
     seed: int
+    ema_decay: float | None
+    compile: bool
 
     def __post_init__(self) -> None:
         # numpy's numbers, as from a grid search, cannot cross to the JVM.
@@ -54,6 +55,9 @@ class TrainerOptions:
             require_integer(name, given[name], 1)
         for name in given.keys() & {"clip_grad_norm", "clip_grad_value"}:
             require_number(name, given[name], ends="()")
+        if self.ema_decay is not None:
+            require_number("ema_decay", self.ema_decay, 0, 1)
+        require_choice("compile", self.compile, (False, True))
         require_integer("max_retries", self.max_retries, 0)
         require_integer("seed", self.seed, -(2**63))
         require_number("seed", self.seed, -(2**63), 2**63)
@@ -93,19 +97,25 @@ class TrainerOptions:
     def check_for(self, objects: UserObjects) -> None:
         if isinstance(objects, BMUFObjects) and self.shard_optimizer:
             raise ValueError("under BMUF each worker steps a whole optimizer, so it has no shards")
-        if self.precision == "fp16" and objects.layout.dtype.itemsize < 4:
+        dtypes = (objects.layout.dtype, *objects.layout.narrow.values())
+        if self.precision == "fp16" and min(dtype.itemsize for dtype in dtypes) < 4:
             raise ValueError('precision="fp16" needs float32 parameters, to hold scaled gradients')
 
-    def strategy(self, objects: UserObjects, workers: int) -> Strategy:
-        plan = Plan(
+    def plan(self, objects: UserObjects, workers: int) -> Plan:
+        sharded = objects.is_sharded(self.engine == "rdd" or self.shard_optimizer)
+        return Plan(
             seed=self.seed % 2**64,
             layout=objects.layout,
             optimizer=objects.spec,
-            cut=objects.cut(workers, self.engine == "rdd" or self.shard_optimizer),
+            cut=objects.cut(workers) if sharded else objects.layout.uncut(workers),
+            cuts_tables=sharded,
             clip_norm=self.clip_grad_norm,
             clip_value=self.clip_grad_value,
             scales_loss=self.precision == "fp16",
             micro_batch_size=self.micro_batch_size,
             device=self.device,
+            compiles=self.compile,
+            ema_decay=self.ema_decay,
+            synchronous=objects.synchronous,
+            connected=self.engine_class.connects_workers,
         )
-        return objects.strategy(plan)

@@ -1,6 +1,7 @@
 """The schedulers of a run. They step on the driver, and workers get the resulting options."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -9,7 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from sparkopt.checkpoint import tensor_tree
-from sparkopt.optim import KFAC, KFACScheduler
+from sparkopt.optim import BMUF, KFAC, KFACScheduler
+from sparkopt.optim.several import members_of
 from sparkopt.training.position import Position
 from sparkopt.worker.optimizer_spec import GroupOptions, group_options, set_group_options
 
@@ -38,18 +40,22 @@ class Schedules:
     def needs_validation(self) -> bool:
         return any(isinstance(item, ReduceLROnPlateau) for item in self._all)
 
-    def prepare(self, steps_per_epoch: int, epochs: int, position: Position) -> None:
-        """Call the factories for a run of `epochs` in all, and bring their schedulers up to date.
+    def prepare(self, steps_per_epoch: int, position: Position, steps_left: int) -> None:
+        """Call the factories for the run's whole length, and bring their schedulers up to date.
 
         A run that is extended thus follows the schedule of its new length from here on, unless
         another scheduler has also moved the rate, whose work a replay would undo.
         """
+        steps_done = position.epochs * steps_per_epoch + position.epoch_steps
+        steps = max(steps_done + steps_left, 1)
+        horizon = steps_per_epoch, math.ceil(steps / steps_per_epoch)
+        if steps % steps_per_epoch and self._interval == "step":
+            horizon = steps, 1  # their product is the run's length
         if self._horizon is None:
             self._first_options = group_options(self._optimizer)
-        elif self._horizon == (steps_per_epoch, epochs) or not self._replayable:
+        elif self._horizon == horizon or not self._replayable:
             return
-        self._make(steps_per_epoch, epochs)
-        steps_done = position.epochs * steps_per_epoch + position.epoch_steps
+        self._make(*horizon)
         for scheduler in self._made:
             if not isinstance(scheduler, ReduceLROnPlateau):
                 for _ in range(steps_done if self._by_step(scheduler) else position.epochs):
@@ -65,11 +71,12 @@ class Schedules:
         for scheduler in filter(self._by_step, self._all):
             scheduler.step()
 
-    def after_epoch(self, record: Mapping[str, Any]) -> None:
+    def after_milestone(self, validation: Mapping[str, Any] | None, ends_epoch: bool) -> None:
         for scheduler in self._all:
             if isinstance(scheduler, ReduceLROnPlateau):
-                scheduler.step(record["val_loss"])
-            elif not self._by_step(scheduler):
+                if validation is not None:
+                    scheduler.step(validation["val_loss"])
+            elif ends_epoch and not self._by_step(scheduler):
                 scheduler.step()
 
     def state_dict(self) -> dict[str, Any]:
@@ -99,14 +106,24 @@ class Schedules:
     def _all(self) -> list[Any]:
         return self._fixed + self._made
 
+    @property
+    def _scheduled(self) -> list[Optimizer]:
+        """What a factory is called for: the optimizer as it was given, or each of a list."""
+        given = self._optimizer
+        members = members_of(given.optimizer if isinstance(given, BMUF) else given)
+        return members if len(members) > 1 else [given]
+
     def _make(self, steps_per_epoch: int, epochs: int) -> None:
         self._horizon = (steps_per_epoch, epochs)
         if self._factories:
             # Whether averaging has begun is no part of a schedule.
             first = [{k: v for k, v in g.items() if k != "triggered"} for g in self._first_options]
             set_group_options(self._optimizer, first)
-            made = (make(self._optimizer, steps_per_epoch, epochs) for make in self._factories)
-            self._made = [self._checked(scheduler) for scheduler in made]
+            self._made = [
+                self._checked(make(optimizer, steps_per_epoch, epochs))
+                for make in self._factories
+                for optimizer in self._scheduled
+            ]
 
     def _by_step(self, scheduler: Any) -> bool:
         by_epoch = isinstance(scheduler, ReduceLROnPlateau | KFACScheduler)
@@ -118,7 +135,8 @@ class Schedules:
                 raise ValueError("the KFACScheduler belongs to another preconditioner")
             return scheduler
         scheduled: Any = getattr(scheduler, "optimizer", None)
-        if getattr(scheduled, "param_groups", None) is not self._optimizer.param_groups:
+        groups = set(map(id, getattr(scheduled, "param_groups", ())))
+        if not groups or not groups <= set(map(id, self._optimizer.param_groups)):
             raise ValueError(f"the scheduler {scheduler!r} does not schedule this optimizer")
         # The optimizer steps on the workers; keep torch from warning that it has not stepped here.
         scheduled._opt_called = True

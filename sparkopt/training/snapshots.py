@@ -5,12 +5,11 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
 from sparkopt.checkpoint.store import Checkpoint, Checkpoints
 from sparkopt.data.dataset import SAVE_FIRST
 from sparkopt.engines.engine import FitContext
 from sparkopt.errors import CheckpointError, DataError
+from sparkopt.training.length import Length
 from sparkopt.training.objects import UserObjects
 from sparkopt.training.options import TrainerOptions
 from sparkopt.training.position import Position
@@ -45,21 +44,25 @@ class Snapshots:
             # Only the best weights by this measure were kept.
             "early stopping": stopping and (stopping.monitor, stopping.mode, stopping.min_delta),
         }
-        self._found = store.newest()
+        with objects.in_training_modes():
+            self._found = store.newest(spare=objects.frozen())
         self._first_hyperparameters = objects.wrapper_options() | _clipping(options)
         if self._found is not None:
-            run, stored = self._found.run, self._found.state.tensors
-            self._check_identity(run["identity"], stored)
+            run, state, frozen = self._found
+            self._check_identity(run["identity"], state.tensors)
+            if frozen is None:  # format 1 keeps them with the rest
+                frozen = {name: state.tensors.pop(name) for name in objects.frozen()}
             # Now, because they reach the workers inside the pickled model.
             with objects.in_training_modes():
-                for name, value in self._pop_unmoved(self._found).items():
+                for name, value in frozen.items():
                     objects.named.set(name, value)
             self.options = replace(options, **run.get("clipping", {}))
         store.claim()
 
-    def begin(self, position: Position, fit: FitContext, epochs: int) -> Position:
+    def begin(self, position: Position, fit: FitContext, length: Length) -> Position:
         """Resume from the newest checkpoint if there is one, and remember the start."""
         objects, found = self._objects, self._found
+        assert fit.training is not None
         data = (fit.training.fingerprint.rows, fit.training.fingerprint.checksum)
         if found is not None and (saved := found.run["position"]["data"]) != data:
             raise DataError(
@@ -76,8 +79,8 @@ class Snapshots:
             position = self._load(found.run)
             self._first_hyperparameters |= found.run.get("first_hyperparameters", {})
             logger.warning("Resuming from step %d of %s.", position.steps, self._store.folder)
-        total = position.earlier_epochs + max(epochs, len(position.history))
-        self._schedules.prepare(fit.training.order.steps, total, position)
+        steps = fit.order.steps
+        self._schedules.prepare(steps, position, length.steps_left(position, steps))
         self._start = Checkpoint(self._run(position), found.state if found else objects.state())
         self._found = None
         self._wait(cost=0.0)
@@ -92,28 +95,19 @@ class Snapshots:
         return time.monotonic() >= self._due_at
 
     def take(self, position: Position, state: State, began_at: float) -> None:
+        """Only a checkpoint that may outlive the user's model needs its frozen parameters."""
         try:
             with self._objects.in_training_modes():
-                frozen = self._objects.frozen()
-                moved = [name for name in frozen if name in state.tensors]
-                whole = replace(state, tensors=frozen | state.tensors)
-                run = self._run(position) | {"moved": moved}
-                self._store.write(position.steps, Checkpoint(run, whole))
+                frozen = {} if self.options.checkpoint_dir is None else self._objects.frozen()
+                unmoved = {name: own for name, own in frozen.items() if name not in state.tensors}
+                self._store.write(position.steps, Checkpoint(self._run(position), state, unmoved))
         finally:
             self._wait(cost=time.monotonic() - began_at)
 
     def go_back(self) -> tuple[Position, State]:
         """Put the driver's side back to this fit's last snapshot, and give the engine's side."""
-        newest = self._store.newest(own=True)
-        if newest is not None:
-            self._pop_unmoved(newest)
-        newest = newest or self._start
+        newest = self._store.newest_own() or self._start
         return self._load(newest.run), newest.state
-
-    def _pop_unmoved(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
-        """Take out the frozen parameters that training has left alone."""
-        moved, tensors = checkpoint.run.get("moved", ()), checkpoint.state.tensors
-        return {name: tensors.pop(name) for name in self._objects.frozen() if name not in moved}
 
     def _wait(self, cost: float) -> None:
         interval = self.options.checkpoint_interval
@@ -124,7 +118,7 @@ class Snapshots:
     def _run(self, position: Position) -> dict[str, Any]:
         return {
             "identity": self._identity,
-            "position": vars(position.copy()),
+            "position": position.to_tree(),
             "schedules": self._schedules.state_dict(),
             "counters": self._objects.counters(),
             "clipping": _clipping(self.options),
@@ -134,7 +128,7 @@ class Snapshots:
     def _load(self, run: dict[str, Any]) -> Position:
         self._schedules.load_state_dict(run["schedules"])
         self._objects.load_counters(run["counters"])
-        return Position(**run["position"]).copy()
+        return Position.from_tree(run["position"])
 
     def _warn_of_overrides(self, run: dict[str, Any]) -> None:
         """Against the values at the run's start, which its schedulers have since moved."""

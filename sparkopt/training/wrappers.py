@@ -10,15 +10,17 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from sparkopt.optim import BMUF, KFAC
+from sparkopt.optim import BMUF, KFAC, NTASGD
 from sparkopt.optim.blocks import BlockClock
 from sparkopt.optim.kfac import assign_factors
+from sparkopt.optim.several import members_of
 from sparkopt.strategies.curvature import Preconditioned, PreconditionedStep
 from sparkopt.strategies.local_steps import Block, LocalSteps
 from sparkopt.strategies.strategy import Report, Round, Strategy
+from sparkopt.training.ema import Ema
 from sparkopt.training.objects import UserObjects
 from sparkopt.worker.layout import Cut
-from sparkopt.worker.optimizer_spec import group_options, set_group_options
+from sparkopt.worker.optimizer_spec import group_options, has_modes, set_group_options
 from sparkopt.worker.plan import Plan, Step
 from sparkopt.worker.program import Program
 from sparkopt.worker.state import RecorderState, State, UpdateState, on_device
@@ -29,37 +31,41 @@ _FILTER_OPTIONS = ("block_momentum", "block_lr", "variant", "average_state")
 _CLOCK_OPTIONS = ("sync_iter", "warmup_iterations")
 
 
-def user_objects(program: Program, optimizer: Any, preconditioner: Any) -> UserObjects:
-    """Check that the three arguments of `Trainer` go together, and wrap them."""
+def user_objects(
+    program: Program, optimizer: Any, preconditioner: Any, ema: Ema | None = None
+) -> UserObjects:
+    """Check that these arguments of `Trainer` go together, and wrap them."""
     if not isinstance(model := program.model, nn.Module):
         raise ValueError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    _check_optimizer(optimizer.optimizer if isinstance(optimizer, BMUF) else optimizer)
+    _check_members(
+        members_of(optimizer.optimizer if isinstance(optimizer, BMUF) else optimizer), ema
+    )
     if preconditioner is not None:
         _check_preconditioner(model, optimizer, preconditioner)
     if isinstance(optimizer, BMUF):
-        return BMUFObjects(program, optimizer)
+        return BMUFObjects(program, optimizer, ema)
     if any(getattr(module, "max_norm", None) for module in model.modules()):
         raise ValueError(
             "an embedding with max_norm changes its weights in the forward pass, differently on "
             "each worker: normalise its output instead"
         )
     if preconditioner is not None:
-        return KFACObjects(program, optimizer, preconditioner)
-    return UserObjects(program, optimizer)
+        return KFACObjects(program, optimizer, ema, preconditioner)
+    return UserObjects(program, optimizer, ema)
 
 
 class BMUFObjects(UserObjects):
     """BMUF's clock runs on the driver, and each worker steps a copy of the inner optimizer."""
 
     faster_on_rdd = "a larger sync_iter"
+    synchronous = False
 
-    def __init__(self, program: Program, bmuf: BMUF) -> None:
-        super().__init__(program, bmuf.optimizer)
-        self.bmuf = bmuf
-        self.optimizers.append(bmuf)
+    def __init__(self, program: Program, bmuf: BMUF, ema: Ema | None) -> None:
+        super().__init__(program, bmuf.optimizer, ema)
+        self.bmuf = self.wrapper = bmuf
 
-    def cut(self, workers: int, sharded: bool | None) -> Cut:
-        return self.layout.uncut(workers)
+    def is_sharded(self, asked: bool | None) -> bool:
+        return False
 
     def strategy(self, plan: Plan) -> Strategy:
         return LocalSteps(plan, self.bmuf.average_state)
@@ -79,8 +85,8 @@ class BMUFObjects(UserObjects):
         super().begin_fit()
         self.bmuf.rebase()
 
-    def end_epoch(self) -> None:
-        self.bmuf.clock.restart()  # the epoch's end has closed the block early
+    def close_block(self) -> None:
+        self.bmuf.clock.restart()
 
     @property
     def algorithm(self) -> str:
@@ -94,7 +100,7 @@ class BMUFObjects(UserObjects):
         plain, moved = super().state(), self._by_name(self.bmuf.velocity)
         still = (name for name in self.layout.shapes if name not in moved)
         velocity = moved | {name: torch.zeros_like(plain.tensors[name]) for name in still}
-        return State(plain.tensors, None, velocity, local=lambda rank: plain.update)
+        return replace(plain, update=None, velocity=velocity, local=lambda rank: plain.update)
 
     def adopt(self, state: State) -> None:
         """The inner optimizer takes worker 0's state."""
@@ -133,14 +139,16 @@ class BMUFObjects(UserObjects):
 class KFACObjects(UserObjects):
     """K-FAC's options and step count stay on the driver, and its curvature goes to the shards."""
 
-    def __init__(self, program: Program, optimizer: Optimizer, kfac: KFAC) -> None:
-        super().__init__(program, optimizer)
-        self.kfac = kfac
-        self.optimizers.append(kfac)
+    def __init__(self, program: Program, optimizer: Optimizer, ema: Ema | None, kfac: KFAC) -> None:
+        super().__init__(program, optimizer, ema)
+        self.kfac = self.wrapper = kfac
         self._layers = tuple(layer for layer in kfac.layers if layer.weight in self.layout.shapes)
 
-    def cut(self, workers: int, sharded: bool | None) -> Cut:
-        return self.layout.uncut(workers) if sharded is False else self.layout.layer_cut(workers)
+    def is_sharded(self, asked: bool | None) -> bool:
+        return asked is not False
+
+    def cut(self, workers: int) -> Cut:
+        return self.layout.layer_cut(workers)
 
     def strategy(self, plan: Plan) -> Strategy:
         options = self.kfac.options()
@@ -197,7 +205,20 @@ class KFACObjects(UserObjects):
         set_group_options(self.kfac, counters["kfac"]["options"])
 
 
+def _check_members(members: Sequence[Any], ema: Ema | None) -> None:
+    for member in members:
+        _check_optimizer(member)
+    averagers = [own for own in members if isinstance(own, NTASGD) or has_modes(own)]
+    if ema is not None and averagers:
+        name = type(averagers[0]).__name__
+        raise ValueError(f"{name} averages the weights itself: leave ema_decay out")
+    if sum(isinstance(member, NTASGD) for member in members) > 1:
+        raise ValueError("a run has one trigger for averaging: give one NTASGD several groups")
+
+
 def _check_optimizer(optimizer: Any) -> None:
+    if isinstance(optimizer, BMUF):
+        raise ValueError("BMUF spans all the parameters: put the list inside it, as BMUF([a, b])")
     if isinstance(optimizer, KFAC):
         raise ValueError("KFAC moves no weights: pass it as `preconditioner`, beside an optimizer")
     if not isinstance(optimizer, Optimizer):
@@ -206,8 +227,6 @@ def _check_optimizer(optimizer: Any) -> None:
     closure = inspect.signature(kind.step).parameters.get("closure")
     if closure is not None and closure.default is inspect.Parameter.empty:
         raise ValueError(f"{kind.__name__} needs a closure, which cannot span the workers")
-    if isinstance(optimizer, torch.optim.SparseAdam):
-        raise ValueError("gradients are exchanged dense, which SparseAdam refuses: use Adam")
 
 
 def _check_preconditioner(model: nn.Module, optimizer: Optimizer, preconditioner: Any) -> None:

@@ -45,6 +45,11 @@ class ChangeTracker:
         self._compared_in_round = 0
         self._compare_at = 0.0
 
+    @property
+    def drifting(self) -> int:
+        """The length of what `drift` gives."""
+        return sum(buffer.numel() for buffer in self._model.buffers.values())
+
     def can_load(self, model: GlobalModel) -> bool:
         """False if a tensor has moved here whose earlier value `model` does not have."""
         return all(name in model.buffers or name in model.extras for name in self._reported)

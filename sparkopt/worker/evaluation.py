@@ -3,7 +3,7 @@
 import math
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,11 +37,11 @@ def evaluate(
     batches: Iterable[tuple[Batch, float]],
     device: torch.device,
     remark: Remark,
-    copies: Copies | None,
+    probed: Callable[[], Copies | None],
 ) -> Evaluation:
     """Each batch comes with its fraction of a batch of training. The caller sets the modes.
 
-    With `copies`, the metric functions are probed.
+    The metric functions are probed as long as `probed` gives copies of them.
     """
     metrics = program.metrics.items()
     objects = {
@@ -54,9 +54,8 @@ def evaluate(
     units = defaultdict(set)
     with program.autocast(device):
         for number, (batch, fraction) in enumerate(batches):
-            output = program.forward(batch.inputs)
-            values = {"accuracy": accuracy(output, batch)}
-            values["loss"] = program.loss_of(output, batch, fraction)
+            output, loss = program.run(batch, fraction)
+            values = {"accuracy": accuracy(output, batch, loss), "loss": loss}
             for name, function in functions.items():
                 values[name] = total_and_count(function, output, batch, fraction)
             for name, value in values.items():
@@ -64,9 +63,10 @@ def evaluate(
                     totals[name][0] += value.total
                     totals[name][1] += value.counted
                     units[name].add(value.unit)
-            for accumulator in objects.values():
-                accumulator.update(output, batch.target)
-            if copies is not None and number < _PROBED_BATCHES:
+            for name, accumulator in objects.items():
+                scores = metric_objects.input_of(program.metrics[name], output)
+                accumulator.update(scores, batch.target)
+            if number < _PROBED_BATCHES and (copies := probed()) is not None:
                 remark.notices += probes.of_metrics(copies, functions, output, batch)
     pickled = {name: pack_for_workers(own) for name, own in objects.items()} if totals else {}
     sums = {name: pair.tolist() for name, pair in totals.items()}

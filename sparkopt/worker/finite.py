@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from sparkopt.errors import NonFiniteError
+from sparkopt.worker.tables import values_of
 
 
 def peaks(gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: gradient.abs().max() for name, gradient in gradients.items()}
+    return {name: own.abs().max() for name, own in values_of(gradients).items() if own.numel()}
 
 
 def check_finite(step: int, loss: float, probes: Mapping[str, Tensor | float]) -> None:

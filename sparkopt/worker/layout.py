@@ -1,9 +1,13 @@
-"""The trained parameters as one flat vector, and the ways to cut it into shards."""
+"""The trained parameters as one flat vector, and the ways to cut it into shards.
+
+The vector is a sequence of segments: first all dense parameters, then each table. A table is a
+parameter whose gradient names a few rows, so it is exchanged by row and cut between rows.
+"""
 
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -12,24 +16,24 @@ import torch
 from torch import Tensor
 
 Cut = tuple[slice, ...]
-"""For each worker, the slice of the flat vector that it updates."""
+"""For each worker, the slice of one segment that it updates."""
 
 
 class ParameterPart(NamedTuple):
-    """The part of one parameter that lies in a shard."""
+    """The part of one parameter that lies in a slice of the flat vector."""
 
     name: str
     position: int  # of the parameter in the layout
     in_parameter: slice
     in_shard: slice
-    whole_shape: tuple[int, ...] | None  # None if the rest of the parameter lies elsewhere
+    shape: tuple[int, ...]  # the parameter's, that of some of a table's rows, or flat
+    is_whole: bool
 
     def of_shard(self, shard: Tensor) -> Tensor:
-        values = shard[self.in_shard]
-        return values if self.whole_shape is None else values.view(self.whole_shape)
+        return shard[self.in_shard].view(self.shape)
 
     def of_parameter(self, tensor: Tensor) -> Tensor:
-        return tensor.reshape(-1)[self.in_parameter] if self.whole_shape is None else tensor
+        return tensor if self.is_whole else tensor.reshape(-1)[self.in_parameter].view(self.shape)
 
 
 @dataclass(frozen=True)
@@ -37,15 +41,25 @@ class Layout:
     """The names and shapes of the trained parameters, in the order of the flat vector."""
 
     shapes: dict[str, tuple[int, ...]]
-    dtype: torch.dtype
+    dtype: torch.dtype  # which holds every value of every parameter
+    narrow: dict[str, torch.dtype] = field(default_factory=dict)  # those of another dtype
+    tables: tuple[str, ...] = ()  # the last names in `shapes`
 
     @cached_property
     def offsets(self) -> list[int]:
         return [0, *accumulate(map(math.prod, self.shapes.values()))]
 
+    @cached_property
+    def extents(self) -> dict[str, slice]:
+        return dict(zip(self.shapes, _between(self.offsets), strict=True))
+
     @property
     def size(self) -> int:
         return self.offsets[-1]
+
+    @property
+    def dense_size(self) -> int:
+        return self.offsets[-1 - len(self.tables)]
 
     @property
     def exchange_dtype(self) -> torch.dtype:
@@ -62,39 +76,55 @@ class Layout:
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         return {part.name: part.of_shard(flat) for part in self.parts(slice(0, self.size))}
 
+    def round(self, flat: Tensor) -> None:
+        """Give each narrow parameter the nearest values that its own dtype has."""
+        for name, dtype in self.narrow.items():
+            flat[self.extents[name]] = flat[self.extents[name]].to(dtype)
+
     def parts(self, shard: slice) -> Iterator[ParameterPart]:
-        extents = zip(self.shapes.items(), pairwise(self.offsets), strict=True)
-        for position, ((name, shape), (first, last)) in enumerate(extents):
-            start, stop = max(first, shard.start), min(last, shard.stop)
+        for position, (name, extent) in enumerate(self.extents.items()):
+            start, stop = max(extent.start, shard.start), min(extent.stop, shard.stop)
             if start < stop:
+                shape, is_whole = self.shapes[name], (start, stop) == (extent.start, extent.stop)
                 yield ParameterPart(
                     name,
                     position,
-                    slice(start - first, stop - first),
+                    slice(start - extent.start, stop - extent.start),
                     slice(start - shard.start, stop - shard.start),
-                    shape if (start, stop) == (first, last) else None,
+                    shape if is_whole else (-1, *shape[1:]) if name in self.tables else (-1,),
+                    is_whole,
                 )
 
     def uncut(self, workers: int) -> Cut:
-        """Every worker updates everything."""
-        return (slice(0, self.size),) * workers
+        """Every worker updates all the dense parameters."""
+        return (slice(0, self.dense_size),) * workers
 
     def even_cut(self, shards: int) -> Cut:
-        """BigDL's cut: equal shards that ignore layers, the first few one value longer."""
-        length, longer = divmod(self.size, shards)
-        return _between([shard * length + min(shard, longer) for shard in range(shards + 1)])
+        """BigDL's cut: equal shards that ignore layers."""
+        return evenly(self.dense_size, shards)
 
     def layer_cut(self, shards: int) -> Cut:
         """The even cut, each boundary moved to the nearest one between two modules."""
-        modules = [name.rpartition(".")[0] for name in self.shapes]
+        modules = [name.rpartition(".")[0] for name in self.shapes if name not in self.tables]
         changes = (i for i in range(1, len(modules)) if modules[i] != modules[i - 1])
-        edges = [0, *(self.offsets[i] for i in changes), self.size]
+        edges = [0, *(self.offsets[i] for i in changes), self.dense_size]
 
         def nearest(offset: int) -> int:
             after = bisect_left(edges, offset)
             return min(edges[max(after - 1, 0) : after + 1], key=lambda edge: abs(edge - offset))
 
         return _between([0, *(nearest(shard.stop) for shard in self.even_cut(shards))])
+
+    def of_rows(self, table: str, rows: slice) -> slice:
+        """Where some rows of a table lie in the flat vector."""
+        first, width = self.extents[table].start, math.prod(self.shapes[table][1:])
+        return slice(first + rows.start * width, first + rows.stop * width)
+
+
+def evenly(size: int, shards: int) -> Cut:
+    """Equal parts, the first few one longer."""
+    length, longer = divmod(size, shards)
+    return _between([shard * length + min(shard, longer) for shard in range(shards + 1)])
 
 
 def _between(boundaries: list[int]) -> Cut:

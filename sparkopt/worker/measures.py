@@ -1,7 +1,9 @@
 """Calling a loss or a metric function, and turning its result into a sum and a count."""
 
+import reprlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -27,11 +29,43 @@ class Measured(NamedTuple):
     total: Tensor
     counted: Count
     unit: str | None  # one of `UNITS`, or None for a count that is also the number of rows
+    call: Options | None = None  # the arguments of torch's loss behind it, if they were needed
 
 
 def total_and_count(measure: Measure, output: Any, batch: Batch, fraction: float) -> Measured:
     """`batch` is this `fraction` of a step's rows."""
-    value, options = _observed(measure, output, batch.target)
+    return _measured(*_observed(measure, output, batch.target), batch, fraction)
+
+
+def own_loss(forward: Callable[[], Any], batch: Batch, fraction: float) -> tuple[Any, Measured]:
+    """The output of a model that computes its own loss, and that loss.
+
+    Which targets it counted is read off its call of torch's loss, whatever it shifts or masks.
+    """
+    watched = _TorchLosses()
+    output = watched.run(forward)
+    value = output if isinstance(output, Tensor) else field_of(output, "loss")
+    if value is None and type(output) in (tuple, list) and output:
+        value = output[0]  # as Hugging Face's models have it with return_dict=False
+    if not isinstance(value, Tensor) or (value.dim() and value.shape != (batch.rows,)):
+        found = f"the shape {list(value.shape)}" if isinstance(value, Tensor) else _brief(output)
+        raise WorkerError(
+            "With loss=None the model must return its loss, as a scalar or as `.loss`, but it "
+            f'returned {found}; give it its "labels", or pass a loss.'
+        )
+    options = watched.options_behind(value) or (None if value.dim() else watched.only_mean())
+    return output, _measured(value, options, batch, fraction)
+
+
+def field_of(output: Any, name: str) -> Any:
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def _brief(output: Any) -> str:
+    return f"the fields {list(output)}" if isinstance(output, Mapping) else reprlib.repr(output)
+
+
+def _measured(value: Any, options: Options | None, batch: Batch, fraction: float) -> Measured:
     paired = isinstance(value, tuple | list)
     if batch.weight is not None and (paired or _widened(value).dim() == 0):
         raise WorkerError(
@@ -46,8 +80,8 @@ def total_and_count(measure: Measure, output: Any, batch: Batch, fraction: float
     if options is not None:
         count = _weight_of_targets(options["target"], options["weight"], options["ignore_index"])
         if isinstance(count, Tensor):
-            return _counted(value.where(count > 0, 0) * count, count, batch.rows)
-        return _counted(value * count if count else value.new_zeros(()), count, batch.rows)
+            return _counted(value.where(count > 0, 0) * count, count, batch.rows, options)
+        return _counted(value * count if count else value.new_zeros(()), count, batch.rows, options)
     if value.dim() == 0:
         return Measured(value * batch.rows, batch.rows, "rows")
     if len(value) != batch.rows:
@@ -61,10 +95,10 @@ def total_and_count(measure: Measure, output: Any, batch: Batch, fraction: float
     return Measured((per_row * batch.weight).sum(), batch.weight.sum(), "counts")
 
 
-def _counted(total: Tensor, count: Any, rows: int) -> Measured:
+def _counted(total: Tensor, count: Any, rows: int, call: Options | None = None) -> Measured:
     if isinstance(count, Tensor) and not count.is_cpu:  # where reading it would wait
-        return Measured(total, count.detach().reshape(()), "counts")
-    return Measured(total, float(count), None if float(count) == rows else "counts")
+        return Measured(total, count.detach().reshape(()), "counts", call)
+    return Measured(total, float(count), None if float(count) == rows else "counts", call)
 
 
 def mixed_units(name: str) -> str:
@@ -82,8 +116,8 @@ def _observed(measure: Measure, output: Any, target: Any) -> tuple[Any, Options 
         # Watching the call would add 2% to a small model's step.
         options = {name: getattr(measure, name, None) for name in ("weight", "ignore_index")}
         return _call(measure, output, target), options | {"reduction": "mean", "target": target}
-    watched = _TorchLosses(measure)
-    value = _call(watched, output, target)
+    watched = _TorchLosses()
+    value = _call(partial(watched.run, measure), output, target)
     return value, watched.options_behind(value)
 
 
@@ -93,13 +127,12 @@ class _TorchLosses(TorchFunctionMode):
     A function, a module, a partial and a lambda all end in `torch.nn.functional`.
     """
 
-    def __init__(self, measure: Measure) -> None:
-        self._measure = measure
+    def __init__(self) -> None:
         self._calls: list[tuple[Tensor, int, Options]] = []
 
-    def __call__(self, output: Any, target: Any) -> Any:
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         with self:
-            return self._measure(output, target)
+            return function(*arguments)
 
     def options_behind(self, value: Any) -> Options | None:
         """The arguments of such a call, if `value` is its untouched result."""
@@ -107,6 +140,11 @@ class _TorchLosses(TorchFunctionMode):
             if value is result and result._version == version:
                 return options
         return None
+
+    def only_mean(self) -> Options | None:
+        """The arguments of the one mean over targets, to which a model may have added a penalty."""
+        means = [options for _, _, options in self._calls if options["reduction"] == "mean"]
+        return means[0] if len(means) == 1 else None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -116,7 +154,10 @@ class _TorchLosses(TorchFunctionMode):
         else:
             is_such = reduction == "sum" and func.__module__ == F.__name__
         if is_such and kwargs.get("size_average") is None and kwargs.get("reduce") is None:
-            self._calls.append((result, result._version, {"target": args[-1], **kwargs}))
+            scores = args[0] if len(args) == 2 else None
+            self._calls.append(
+                (result, result._version, {"scores": scores, "target": args[-1], **kwargs})
+            )
         return result
 
 
@@ -160,9 +201,17 @@ def _widened(value: Any) -> Tensor:
     return value if value.dtype in (torch.float32, torch.float64) else value.float()
 
 
-def accuracy(output: Any, batch: Batch) -> Measured | None:
+def accuracy(output: Any, batch: Batch, loss: Measured) -> Measured | None:
     """Hits and their count, if this is classification; negative targets are ignored ones."""
     target = batch.target
+    if not isinstance(output, Tensor):
+        output = field_of(output, "logits")
+        if isinstance(output, Tensor) and output.dim() > 2:
+            # Only the loss knows which position is scored against which label.
+            call = loss.call or {}
+            output, target = call.get("scores"), call.get("target")
+            if target is not None:
+                target = target.masked_fill(target == call["ignore_index"], -1)
     if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
         return None
     if target.is_floating_point() or output.dim() < 2:

@@ -7,11 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparkopt.worker.measures import field_of
 from sparkopt.worker.tensors import map_tensors
 
 
 def is_metric_object(metric: Any) -> bool:
     return all(callable(getattr(metric, name, None)) for name in ("update", "compute"))
+
+
+def input_of(metric: Any, output: Any) -> Any:
+    """torchmetrics' objects take a tensor, so they get the `logits` of an output that has them."""
+    is_torchmetrics = type(metric).__module__.startswith("torchmetrics.")
+    logits = field_of(output, "logits") if is_torchmetrics else None
+    return output if logits is None else logits
 
 
 def accumulator(metric: Any) -> Any:

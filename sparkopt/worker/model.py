@@ -1,7 +1,7 @@
 """The model that all workers agree on between two rounds, and how their changes to it merge."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from sparkopt.errors import WorkerError
 from sparkopt.worker.layout import Layout
 from sparkopt.worker.named_state import detached, is_extra_state, same
+from sparkopt.worker.state import State
 from sparkopt.worker.summary import UNSHARED, Remark
 
 _LARGEST_DRIFTING = 1e6  # beside a larger value, such as a sentinel, a change is lost to rounding
@@ -29,27 +30,42 @@ class GlobalModel:
     buffers: dict[str, Tensor] = field(default_factory=dict)
     extras: dict[str, Any] = field(default_factory=dict)
     loss_scale: float = 1.0
+    ema: Tensor | None = None  # of the flat vector
 
     @classmethod
-    def of(cls, tensors: Mapping[str, Any], layout: Layout) -> Self:
-        model = cls(layout.flatten(tensors))
-        for name, value in tensors.items():
+    def of(cls, state: State, layout: Layout) -> Self:
+        model = cls(layout.flatten(state.tensors))
+        if state.ema:
+            model.ema = layout.flatten(state.ema).to(layout.exchange_dtype)
+        for name, value in state.tensors.items():
             if name not in layout.shapes:
                 model._put(name, detached(value))
         return model
 
     def tensors(self, layout: Layout) -> dict[str, Any]:
         """A copy of the trained parameters and of the rest of the state, by name."""
-        return detached(layout.views(self.weights) | self.buffers | self.extras)
+        views = layout.views(self.weights)
+        narrow = {name: views[name].to(dtype) for name, dtype in layout.narrow.items()}
+        return detached(views | narrow | self.buffers | self.extras)
+
+    def state(self, layout: Layout) -> State:
+        """A copy by name, for the strategy to add its own state to."""
+        ema = {} if self.ema is None else detached(layout.views(self.ema))
+        return State(self.tensors(layout), ema=ema)
 
     def for_replicas(self) -> Self:
         """The part that a replica's phase reads, for an engine that has to send it."""
-        return self
+        return replace(self, ema=None)
 
     def beside(self, weights: Tensor) -> Self:
         """The copy for a worker that keeps a replica for good, and may share its `weights`."""
         buffers = {name: buffer.to(weights.device) for name, buffer in self.buffers.items()}
-        return replace(self, weights=weights.copy_(self.weights), buffers=buffers)
+        ema = None if self.ema is None else self.ema.to(weights.device)
+        return replace(self, weights=weights.copy_(self.weights), buffers=buffers, ema=ema)
+
+    def update_ema(self, decay: float | None) -> None:
+        if self.ema is not None and decay is not None:
+            self.ema.lerp_(self.weights.to(self.ema.dtype), 1 - decay)
 
     def absorb(self, drift: Tensor, remarks: Sequence[Remark]) -> None:
         """Take in the workers' changes. Where they cannot be merged, a remark gains a notice."""

@@ -4,6 +4,8 @@ import copy
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch.optim import Optimizer
 
 from sparkopt.optim import NTASGD
 from sparkopt.optim.layerwise import LayerwiseOptimizer
+from sparkopt.optim.several import OptimizerList, members_of
 
 GroupOptions = list[dict[str, Any]]
 
@@ -19,6 +22,7 @@ GroupOptions = list[dict[str, Any]]
 _ELEMENTWISE = {
     *(optim.SGD, optim.ASGD, optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop),
     *(optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    optim.SparseAdam,
     NTASGD,
 }
 _REBUILT = ("state", "param_groups", "step", "zero_grad")  # a scheduler patches `step`
@@ -41,9 +45,30 @@ def set_group_options(optimizer: Optimizer, options: GroupOptions) -> None:
         group.update(entries)
 
 
+def has_modes(optimizer: Optimizer) -> bool:
+    """Whether it switches between weights to train and to evaluate, as schedule-free ones do."""
+    return all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval"))
+
+
+def to_evaluation_weights(optimizer: Optimizer) -> None:
+    for member in members_of(optimizer):
+        if isinstance(member, NTASGD):
+            member.average()
+        elif has_modes(member):
+            member.eval()  # type: ignore[attr-defined]
+
+
+def to_training_weights(optimizer: Optimizer) -> None:
+    for member in members_of(optimizer):
+        if isinstance(member, NTASGD):
+            member.revert()
+        elif has_modes(member):
+            member.train()  # type: ignore[attr-defined]
+
+
 @dataclass(frozen=True)
-class OptimizerSpec:
-    """An optimizer's class, its own attributes, and the names of each group's parameters."""
+class MemberSpec:
+    """One optimizer's class, its own attributes, and the names of each group's parameters."""
 
     kind: type[Optimizer]
     attributes: dict[str, Any]
@@ -51,7 +76,7 @@ class OptimizerSpec:
     needs_shapes: bool = False  # of a layer-wise optimizer that turns out to read them
 
     @classmethod
-    def of(cls, optimizer: Optimizer, names: Mapping[Tensor, str]) -> "OptimizerSpec":
+    def of(cls, optimizer: Optimizer, names: Mapping[Tensor, str]) -> "MemberSpec":
         kind = type(optimizer)
         attributes = {
             key: value
@@ -87,6 +112,35 @@ class OptimizerSpec:
         vars(optimizer).update(attributes)
         optimizer.__setstate__(attributes | {"state": defaultdict(dict), "param_groups": groups})
         return optimizer
+
+
+@dataclass(frozen=True)
+class OptimizerSpec:
+    """The user's optimizer, or each of a list of them."""
+
+    members: tuple[MemberSpec, ...]
+
+    @cached_property
+    def groups(self) -> list[list[str]]:
+        return [names for member in self.members for names in member.groups]
+
+    @cached_property
+    def layerwise(self) -> int:
+        """How many of them need statistics of whole layers."""
+        return sum(member.layerwise for member in self.members)
+
+    @cached_property
+    def sliceable(self) -> bool:
+        return all(member.sliceable for member in self.members)
+
+    def needs_sparse(self, name: str) -> bool:
+        sparse = (member for member in self.members if issubclass(member.kind, optim.SparseAdam))
+        return any(name in names for member in sparse for names in member.groups)
+
+    def build(self, held: Mapping[str, Tensor], options: GroupOptions, like: Tensor) -> Optimizer:
+        rest = iter(options)
+        built = [m.build(held, list(islice(rest, len(m.groups))), like) for m in self.members]
+        return built[0] if len(built) == 1 else OptimizerList(built)
 
 
 def _parts(value: Any) -> Iterator[Any]:

@@ -6,6 +6,7 @@ into its private names to carry them. Saved Spark ML stages refer to the loaders
 
 import io
 import math
+from collections.abc import Collection
 from typing import Any
 
 import cloudpickle
@@ -16,11 +17,16 @@ from torch.nn.utils import parametrize
 from sparkopt.optim import wire
 
 
-def pack_for_workers(value: object, limit: float = math.inf) -> bytes:
-    """Pickle by value whatever was defined in a notebook or a script, with tensors on the CPU."""
+def pack_for_workers(
+    value: object, limit: float = math.inf, without: Collection[Tensor] = ()
+) -> bytes:
+    """Pickle by value whatever was defined in a notebook or a script, with tensors on the CPU.
+
+    It fails if that takes more than `limit` bytes, or would take along a tensor in `without`.
+    """
     buffer = _Buffer(limit)
     try:
-        _Pickler(buffer).dump(value)
+        _Pickler(buffer, without).dump(value)
     except Exception as error:
         raise ValueError(
             "the model, loss, transform, metrics and optimizer must be picklable, and must not "
@@ -46,7 +52,13 @@ class _Buffer(io.BytesIO):
 
 
 class _Pickler(cloudpickle.Pickler):
+    def __init__(self, buffer: io.BytesIO, without: Collection[Tensor]) -> None:
+        super().__init__(buffer)
+        self._without = set(map(id, without))
+
     def reducer_override(self, part: Any) -> Any:
+        if id(part) in self._without:
+            raise TypeError("it refers to the model's tensors")
         if isinstance(part, torch.jit.ScriptModule):
             archive = io.BytesIO()
             torch.jit.save(part, archive)

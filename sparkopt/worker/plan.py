@@ -1,10 +1,16 @@
 """What the driver tells workers: a plan for the whole attempt, and the particulars of each step."""
 
 from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
 
 from sparkopt.data.order import BatchAddress
-from sparkopt.worker.layout import Cut, Layout
+from sparkopt.worker.layout import Cut, Layout, ParameterPart, evenly
 from sparkopt.worker.optimizer_spec import GroupOptions, OptimizerSpec
+
+Segments = tuple[Tensor, ...]
+"""One worker's values: its slice of the dense parameters, then its rows of each table."""
 
 
 @dataclass(frozen=True)
@@ -14,20 +20,48 @@ class Plan:
     seed: int
     layout: Layout
     optimizer: OptimizerSpec
-    cut: Cut
+    cut: Cut  # of the dense parameters
+    cuts_tables: bool = False
     clip_norm: float | None = None
     clip_value: float | None = None
     scales_loss: bool = False
     micro_batch_size: int | None = None
     device: str | None = None
+    compiles: bool = False
+    ema_decay: float | None = None
+    synchronous: bool = True  # whether the workers' shares of a step make one batch
+    connected: bool = False  # whether they can exchange tensors in the middle of a pass
 
     @property
     def workers(self) -> int:
         return len(self.cut)
 
-    @property
+    @cached_property
     def sharded(self) -> bool:
+        return self.slices(0) != self.slices(self.workers - 1)
+
+    @cached_property
+    def cuts_dense(self) -> bool:
         return self.cut[0] != self.cut[-1]
+
+    @cached_property
+    def row_cuts(self) -> dict[str, Cut]:
+        """For each table, the rows that each worker updates."""
+        rows = {name: self.layout.shapes[name][0] for name in self.layout.tables}
+        if self.cuts_tables:
+            return {name: evenly(count, self.workers) for name, count in rows.items()}
+        return {name: (slice(0, count),) * self.workers for name, count in rows.items()}
+
+    def slices(self, rank: int) -> list[slice]:
+        """Where a worker's segments lie in the flat vector."""
+        tables = (self.layout.of_rows(name, cut[rank]) for name, cut in self.row_cuts.items())
+        return [self.cut[rank], *tables]
+
+    def segments(self, flat: Tensor, rank: int) -> Segments:
+        return tuple(flat[where] for where in self.slices(rank))
+
+    def parts(self, rank: int) -> list[ParameterPart]:
+        return [part for where in self.slices(rank) for part in self.layout.parts(where)]
 
 
 @dataclass(frozen=True)
@@ -38,3 +72,4 @@ class Step:
     batch: BatchAddress
     options: GroupOptions
     ends_epoch: bool = False
+    following: BatchAddress | None = None  # the next step's batch, if it is of the same epoch

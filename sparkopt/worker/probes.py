@@ -6,7 +6,7 @@ it says nothing where it cannot tell: when the code is random, or raises on a pa
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -32,7 +32,8 @@ def of_loss(copies: Copies, output: Any, batch: Batch) -> Iterator[str]:
         yield (
             "The loss is not a mean over rows, and each worker computes it on its own rows, so the "
             "model depends on the number of workers and on micro_batch_size. If it divides by a "
-            "count, return (sum, count). If it compares rows with each other, use num_workers=1."
+            "count, return (sum, count). If it compares rows with each other, take them through "
+            "sparkopt.all_gather."
         )
 
 
@@ -72,7 +73,7 @@ class _Pass(NamedTuple):
 
 def _pass(program: Program, batch: Batch, rows: int) -> _Pass:
     batch = copy.deepcopy(batch)  # which the model may change in place
-    total, count, _ = program.loss_of(program.forward(batch.inputs), batch, batch.rows / rows)
+    total, count, *_ = program.run(batch, batch.rows / rows)[1]
     return _Pass(float(total), float(count), batch.rows / rows, NamedState(program.roots).buffers())
 
 
@@ -81,7 +82,8 @@ def _differences(whole: _Pass, halves: list[_Pass], tolerance: float) -> Iterato
         yield (
             "The model's result for a row depends on the other rows of its batch, and each worker "
             "sees only its own, so the model depends on the number of workers and on "
-            "micro_batch_size. Mask any padding, keep the rows apart, or use num_workers=1."
+            "micro_batch_size. Mask any padding, keep the rows apart, or take them through "
+            "sparkopt.all_gather."
         )
     for name, buffer in whole.buffers.items():
         is_dense = buffer.layout == torch.strided
@@ -149,7 +151,7 @@ def _is_not_a_mean(copies: Copies, name: str, output: Any, batch: Batch) -> bool
 
     def on(part: slice) -> tuple[float, float]:
         own = answered.part(part)
-        total, count, _ = total_and_count(copies.measure(name), own.inputs, own, own.rows / rows)
+        total, count, *_ = total_and_count(copies.measure(name), own.inputs, own, own.rows / rows)
         return float(total), float(count)
 
     with suppress(Exception), draws_kept(copies.device):
@@ -171,6 +173,7 @@ def _disagree(
     return not (count and abs(total / count - whole[0] / whole[1]) <= tolerance * size)
 
 
-def mixing_layers(model: nn.Module) -> list[str]:
-    """The names of the layers that are known to mix the rows of a batch."""
-    return [n for n, m in model.named_modules() if isinstance(m, _BatchNorm) and m.training]
+def mixing_layers(model: nn.Module, synchronised: Collection[nn.Module]) -> list[str]:
+    """The names of the layers that are known to mix the rows of one worker's batch."""
+    norms = ((name, m) for name, m in model.named_modules() if isinstance(m, _BatchNorm))
+    return [name for name, norm in norms if norm.training and norm not in synchronised]

@@ -4,15 +4,19 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 
-def seed_generators(seed: int, step: int, rank: int, device: torch.device) -> None:
-    """Seed torch, numpy and Python, since the user's code may draw from any of them."""
-    digest = hashlib.blake2s(f"{seed} {step} {rank}".encode(), digest_size=4)
-    mixed = int.from_bytes(digest.digest())
+def seed_generators(seed: int, step: int, rank: int, device: torch.device, part: int = 0) -> None:
+    """Seed torch, numpy and Python, since the user's code may draw from any of them.
+
+    Each micro-batch is a `part`, so that it can be prepared before the last one has been trained.
+    """
+    words = f"{seed} {step} {rank} {part}" if part else f"{seed} {step} {rank}"
+    mixed = int.from_bytes(hashlib.blake2s(words.encode(), digest_size=4).digest())
     torch.default_generator.manual_seed(mixed)
     if device.type == "cuda":
         torch.cuda.manual_seed(mixed)
@@ -20,13 +24,29 @@ def seed_generators(seed: int, step: int, rank: int, device: torch.device) -> No
     random.seed(mixed)
 
 
+class Draws(NamedTuple):
+    """Where the CPU's generators stand."""
+
+    of_torch: torch.Tensor
+    of_numpy: Any
+    of_python: Any
+
+    @classmethod
+    def now(cls) -> "Draws":
+        return cls(torch.get_rng_state(), np.random.get_state(), random.getstate())
+
+    def restore(self) -> None:
+        torch.set_rng_state(self.of_torch)
+        np.random.set_state(self.of_numpy)
+        random.setstate(self.of_python)
+
+
 @contextmanager
 def draws_kept(device: torch.device) -> Iterator[None]:
     """Leave the generators as they were, whatever is drawn in a `with` block."""
-    of_numpy, of_python = np.random.get_state(), random.getstate()
+    before = Draws.now()
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
     finally:
-        np.random.set_state(of_numpy)
-        random.setstate(of_python)
+        before.restore()

@@ -1,4 +1,4 @@
-"""A contiguous slice of the flat weights, its optimizer state, and the one update rule."""
+"""One worker's segments of the flat weights, their optimizer state, and the one update rule."""
 
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import replace
@@ -7,15 +7,22 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from sparkopt.optim import NTASGD
 from sparkopt.optim.layerwise import LayerwiseOptimizer, Statistics
+from sparkopt.optim.several import members_of
 from sparkopt.worker.finite import check_finite, peaks
-from sparkopt.worker.optimizer_spec import group_options, set_group_options
-from sparkopt.worker.plan import Plan, Step
+from sparkopt.worker.optimizer_spec import (
+    group_options,
+    set_group_options,
+    to_evaluation_weights,
+    to_training_weights,
+)
+from sparkopt.worker.plan import Plan, Segments, Step
 from sparkopt.worker.state import UpdateState, on_device
+from sparkopt.worker.tables import RowPatch, steps_by_row, values_of
 
 T = TypeVar("T")
 Gradients = dict[str, Tensor]
+"""By parameter. A table's is sparse and coalesced."""
 Reducing = Generator[Statistics, Statistics, T]
 """Work that yields one shard's statistics, and is resumed with their totals over all shards."""
 
@@ -23,16 +30,28 @@ Reducing = Generator[Statistics, Statistics, T]
 class Shard:
     """One worker's part of the update. Without sharding, that part is everything."""
 
-    def __init__(self, plan: Plan, rank: int, weights: Tensor, state: UpdateState) -> None:
-        """`weights` is the worker's slice of the flat vector, which is updated in place."""
-        self.plan, self.rank, self.weights = plan, rank, weights
-        self.parts = list(plan.layout.parts(plan.cut[rank]))
-        self.held = {part.name: part.of_shard(weights).requires_grad_() for part in self.parts}
-        self.optimizer = plan.optimizer.build(self.held, state.options, weights)
+    def __init__(self, plan: Plan, rank: int, segments: Segments, state: UpdateState) -> None:
+        """`segments` are updated in place."""
+        self.plan, self.rank, self.segments, self.dense = plan, rank, segments, segments[0]
+        self.parts, narrow = plan.parts(rank), plan.layout.narrow
+        views = {
+            part.name: part.of_shard(segment)
+            for where, segment in zip(plan.slices(rank), segments, strict=True)
+            for part in plan.layout.parts(where)
+        }
+        # The optimizer steps a narrow parameter in its own dtype, so it gets a copy.
+        self.held = {n: view.to(narrow.get(n)).requires_grad_() for n, view in views.items()}
+        self._widened = {name: view for name, view in views.items() if name in narrow}
+        self.optimizer = plan.optimizer.build(self.held, state.options, self.dense)
+        groups = zip(self.optimizer.param_groups, plan.optimizer.groups, strict=True)
+        self._groups = {name: group for group, names in groups for name in names}
         self.load_optimizer_state(state.optimizer)
         self._own_options = state.own_options or [{} for _ in state.options]
         self._scale = replace(state.loss_scale)
         self._views: tuple[Tensor, Gradients] | None = None
+        # What the latest update found and did.
+        self.grad_norm: Tensor | None = None
+        self.moved_rows: dict[str, Tensor | slice] = {}
 
     @staticmethod
     def reductions(plan: Plan) -> int:
@@ -44,34 +63,46 @@ class Shard:
         return self._scale.value if self.plan.scales_loss else 1.0
 
     def state(self) -> UpdateState:
-        states = {name: s for name, p in self.held.items() if (s := self.optimizer.state.get(p))}
+        entries = self.optimizer.state
+        states = {name: own for name, held in self.held.items() if (own := entries.get(held))}
         return UpdateState(group_options(self.optimizer), states, self._own_options, self._scale)
 
     def load_optimizer_state(self, states: Mapping[str, Mapping[str, Any]]) -> None:
-        self.optimizer.state.clear()
-        groups = zip(self.optimizer.param_groups, self.plan.optimizer.groups, strict=True)
-        for group, names in groups:
-            for name in filter(states.__contains__, names):
-                entries = on_device(self.weights.device, states[name], group)
-                self.optimizer.state[self.held[name]] = entries
+        entries = self.optimizer.state
+        entries.clear()
+        for name in filter(states.__contains__, self.held):
+            entries[self.held[name]] = on_device(
+                self.dense.device, states[name], self._groups[name]
+            )
 
     def views(self, flat: Tensor) -> Gradients:
-        """A vector as long as the shard, by parameter. A buffer that comes again is cut once."""
+        """A vector as long as `dense`, by parameter. A buffer that comes again is cut once."""
         if self._views is None or self._views[0].data_ptr() != flat.data_ptr():
-            self._views = flat, {part.name: part.of_shard(flat) for part in self.parts}
+            parts = self.plan.layout.parts(self.plan.cut[self.rank])
+            self._views = flat, {part.name: part.of_shard(flat) for part in parts}
         return self._views[1]
 
-    def evaluation_weights(self) -> Tensor:
+    def patches(self, segments: Segments, rows: Mapping[str, Tensor | slice]) -> list[RowPatch]:
+        """These rows of the tables in `segments`, which are laid out as this shard's."""
+        layout = self.plan.layout
+        tables = zip(layout.tables, self.plan.slices(self.rank)[1:], segments[1:], strict=True)
+        return [
+            RowPatch(where, rows[name], segment.view(-1, *layout.shapes[name][1:])[rows[name]])
+            for name, where, segment in tables
+            if name in rows and len(segment)
+        ]
+
+    @torch.no_grad()
+    def evaluation_weights(self) -> Segments:
         """The weights that the optimizer wants evaluated in place of those that it trains."""
-        optimizer: Any = self.optimizer
-        if isinstance(optimizer, NTASGD):
-            with optimizer.averaged():
-                return self.weights.clone()
-        trained = self.weights.clone()
-        optimizer.eval()  # as schedule-free optimizers have it
-        evaluated = self.weights.clone()
-        optimizer.train()
-        self.weights.copy_(trained)  # which rounding would not quite bring back
+        trained = [segment.clone() for segment in self.segments]
+        self._narrow()
+        to_evaluation_weights(self.optimizer)
+        self._widen()
+        evaluated = tuple(segment.clone() for segment in self.segments)
+        to_training_weights(self.optimizer)
+        for segment, values in zip(self.segments, trained, strict=True):
+            segment.copy_(values)  # which rounding would not quite bring back
         return evaluated
 
     def update(
@@ -84,15 +115,18 @@ class Shard:
         plan = self.plan
         set_group_options(self.optimizer, step.options)
         set_group_options(self.optimizer, self._own_options)
-        if plan.scales_loss:
-            gradients = yield from self._unscaled(gradients, step)
+        overflowed = plan.scales_loss and (yield from self._unscale(gradients, step))
+        if overflowed:
+            gradients = {}
         if plan.clip_value is not None:
-            for gradient in gradients.values():
-                gradient.clamp_(-plan.clip_value, plan.clip_value)
+            for values in values_of(gradients).values():
+                values.clamp_(-plan.clip_value, plan.clip_value)
         if plan.clip_norm is not None:
-            squares = [torch.linalg.vector_norm(g) ** 2 for g in gradients.values()]
+            clipped = list(values_of(gradients).values())
+            squares = [torch.linalg.vector_norm(values) ** 2 for values in clipped]
             norm = (yield from self.total(squares)).sqrt()
-            scale(list(gradients.values()), (plan.clip_norm / (norm + 1e-6)).clamp(max=1.0))
+            scale(clipped, (plan.clip_norm / (norm + 1e-6)).clamp(max=1.0))
+            self.grad_norm = norm + torch.inf if overflowed else norm
         if precondition is not None:
             yield from precondition(gradients)
         yield from self._step(gradients)
@@ -104,36 +138,54 @@ class Shard:
 
     def total(self, terms: list[Tensor]) -> Reducing[Tensor]:
         """The sum of these scalars over all shards."""
-        sums = self.weights.new_zeros(1, 1, dtype=self.plan.layout.exchange_dtype)
+        sums = self.dense.new_zeros(1, 1, dtype=self.plan.layout.exchange_dtype)
         if terms:
             sums += torch.stack(terms).sum()
         return (yield Statistics(sums, sums[:, :0])).sums[0, 0]
 
     def _step(self, gradients: Gradients) -> Reducing[None]:
-        optimizer = self.optimizer
+        self.moved_rows = {}
         for name, gradient in gradients.items():
-            self.held[name].grad = gradient.to(self.weights.dtype).contiguous()
-        if isinstance(optimizer, LayerwiseOptimizer):
-            with torch.no_grad():
-                statistics = optimizer.measure()
-            totals = yield statistics
-            with torch.no_grad():
-                optimizer.apply(totals)
-        elif self.held:
-            with torch.no_grad():
-                optimizer.step()
+            held = self.held[name]
+            if not gradient.is_sparse:
+                gradient = gradient.contiguous()
+            elif steps_by_row(self._groups[name]):
+                self.moved_rows[name] = gradient.indices()[0]
+            else:
+                gradient, self.moved_rows[name] = gradient.to_dense(), slice(None)
+            held.grad = gradient.to(held.dtype)
+        self._narrow()
+        for optimizer in members_of(self.optimizer):
+            if isinstance(optimizer, LayerwiseOptimizer):
+                with torch.no_grad():
+                    statistics = optimizer.measure()
+                totals = yield statistics
+                with torch.no_grad():
+                    optimizer.apply(totals)
+            elif self.held:
+                with torch.no_grad():
+                    optimizer.step()
+        self._widen()
         for name in gradients:
             self.held[name].grad = None
 
-    def _unscaled(self, gradients: Gradients, step: Step) -> Reducing[Gradients]:
-        """The gradients without the loss scale, or none if any shard's overflowed."""
+    def _narrow(self) -> None:
+        for name, view in self._widened.items():
+            self.held[name].detach().copy_(view)
+
+    def _widen(self) -> None:
+        for name, view in self._widened.items():
+            view.copy_(self.held[name].detach())
+
+    def _unscale(self, gradients: Gradients, step: Step) -> Reducing[bool]:
+        """Take out the loss scale, and say whether any shard's gradients overflowed."""
         flags = [(~peak.isfinite()).float() for peak in peaks(gradients).values()]
         overflowed = bool((yield from self.total(flags)))
         if overflowed and self._scale.value < 2.0**-16:  # no scale will mend these
             check_finite(step.number, 0.0, peaks(gradients))
-        scale(list(gradients.values()), 1 / self._scale.value)
+        scale(list(values_of(gradients).values()), 1 / self._scale.value)
         self._scale.update(overflowed)
-        return {} if overflowed else gradients
+        return overflowed
 
 
 def scale(tensors: list[Tensor], factor: Tensor | float) -> None:

@@ -67,6 +67,7 @@ class State:
     # Local states come one worker at a time, to keep the driver's memory flat.
     workers: int = 0  # how many there are; 0 if `local` serves any number
     local: Callable[[int], LocalState] = lambda rank: None
+    ema: dict[str, Tensor] = field(default_factory=dict)  # of the trained parameters, if kept
 
 
 def cut_state(update: UpdateState, plan: Plan, rank: int) -> UpdateState:
@@ -77,7 +78,7 @@ def cut_state(update: UpdateState, plan: Plan, rank: int) -> UpdateState:
 
     held = {
         part.name: {key: of(part, value) for key, value in update.optimizer[part.name].items()}
-        for part in plan.layout.parts(plan.cut[rank])
+        for part in plan.parts(rank)
         if part.name in update.optimizer
     }
     return replace(update, optimizer=held)

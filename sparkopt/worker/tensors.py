@@ -53,6 +53,11 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value
 
 
+def placed(value: Any, device: torch.device | None, dtype: torch.dtype | None = None) -> Any:
+    """`value` with its tensors on `device`, and the floating ones in `dtype`."""
+    return map_tensors(lambda t: t.to(device, dtype if t.is_floating_point() else None), value)
+
+
 def storage_floats(dtype: torch.dtype) -> str:
     """The numpy dtype in which rows are kept for a model of this dtype."""
     return "float64" if dtype == torch.float64 else "float32"

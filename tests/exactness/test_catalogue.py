@@ -15,6 +15,7 @@ from torch import nn, optim
 from torch.nn.utils import parametrizations, prune
 from torch.optim import lr_scheduler
 
+from sparkopt.errors import WorkerError
 from tests.exactness.problem import ROWS, X, Y, assert_told, mlp, plain, sgd, table, twice
 from tests.support import assert_same_model
 
@@ -270,7 +271,7 @@ def test_parametrization(fit, heard, name):
 
 # Optimizers
 
-REFUSED = {"LBFGS": "needs a closure", "SparseAdam": "use Adam"}
+REFUSED = {"LBFGS": "needs a closure", "SparseAdam": "sparse=True"}  # see test_tables.py
 VARIANTS = {
     "nesterov": {"momentum": 0.9, "nesterov": True},
     "centered": {"centered": True, "momentum": 0.5},
@@ -299,7 +300,7 @@ def test_optimizer(fit, heard, name, options):
 
     if name in REFUSED:
         model = mlp()
-        with pytest.raises(ValueError, match=REFUSED[name]):
+        with pytest.raises((ValueError, WorkerError), match=REFUSED[name]):
             fit(model, F.cross_entropy, getattr(optim, name)(model.parameters()), table())
     else:
         assert_same_model(*hold(fit, mlp, optimizer=optimizer), 1e-9)

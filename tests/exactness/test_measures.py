@@ -88,7 +88,7 @@ NOT_MEANS = [
 def test_in_batch_negatives_get_a_warning_with_the_cure(fit, heard):
     model = mlp()
     fit(model, in_batch_negatives, sgd(model), table())
-    assert_told(heard, "loss is not a mean over rows", "(sum, count)", "num_workers=1")
+    assert_told(heard, "loss is not a mean over rows", "(sum, count)", "all_gather")
 
 
 @pytest.mark.parametrize("loss", NOT_MEANS)

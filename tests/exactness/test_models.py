@@ -246,7 +246,7 @@ def test_compiling_in_place_is_said_not_to_travel(fit, heard):
     model = mlp()
     model.compile(backend="eager")
     fit(model, F.cross_entropy, sgd(model), table())
-    assert_told(heard, "model.compile()", "torch.compile(model)")
+    assert_told(heard, "model.compile()", "compile=True")
 
 
 @everywhere

@@ -63,7 +63,7 @@ def test_any_cut_equals_one_process(name, seed):
     expected = copy.deepcopy(model)
     reference, ours = (
         OPTIMIZERS[name](expected),
-        UserObjects(Program(model), OPTIMIZERS[name](model)),
+        UserObjects(Program(model), OPTIMIZERS[name](model), None),
     )
     layout, state = ours.layout, ours.state()
     weights, update = layout.flatten(state.tensors), state.update
@@ -77,7 +77,7 @@ def test_any_cut_equals_one_process(name, seed):
         cut = tuple(slice(int(start), int(stop)) for start, stop in pairwise(edges))
         plan = Plan(0, layout, ours.spec, cut, clip_norm=3.0, clip_value=1.5)
         shards = [
-            Shard(plan, w, weights[s], copy.deepcopy(cut_state(update, plan, w)))
+            Shard(plan, w, (weights[s],), copy.deepcopy(cut_state(update, plan, w)))
             for w, s in enumerate(cut)
         ]
         gradient = torch.randn(layout.size, dtype=torch.float64)

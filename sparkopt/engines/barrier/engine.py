@@ -36,6 +36,8 @@ _CAUSE_SECONDS = 1.0  # how long a symptom waits for its cause to be reported
 class BarrierEngine(Engine):
     """Holds no tensors on the driver: each worker has the global model and its own state."""
 
+    connects_workers = True
+
     def __init__(self, fit: FitContext, strategy: Strategy) -> None:
         super().__init__(fit, strategy)
         self._context = fit.jobs.context
@@ -103,7 +105,7 @@ class BarrierEngine(Engine):
         with ExitStack() as unless_launched:
             unless_launched.enter_context(closing(self._server))
             strategy = pack_for_workers(self.strategy)
-            launch = Launch(self._server.endpoint, fit.training.order, fit.program, strategy)
+            launch = Launch(self._server.endpoint, fit.order, fit.program, strategy)
             task = partial(run_task, partial(serve, launch))
             stage = rdds.merge(*deliveries).barrier().mapPartitionsWithIndex(task)
             self._job = fit.jobs.in_background(partial(self._run_stage, stage))

@@ -37,11 +37,11 @@ class GroupExchanges:
     def sum_at_owner(self) -> tuple[Tensor, Tensor]:
         (vector,), plan = self._latest(SumAtOwners), self._plan
         with self._timings.of("exchange"):
-            if plan.sharded:
+            if plan.cuts_dense:
                 self._group.reduce_scatter(vector, plan.cut)
             else:
                 self._group.all_reduce(vector)
-        return vector[plan.cut[self._group.rank]], vector[plan.layout.size :]
+        return vector[plan.cut[self._group.rank]], vector[plan.layout.dense_size :]
 
     def sum_by_key(self, topic: str) -> Keyed:
         (sent,) = (e for e in self.sent if isinstance(e, SumByKey) and e.topic == topic)
@@ -49,14 +49,17 @@ class GroupExchanges:
             return self._group.keyed_sums(sent.terms, sent.route)
 
     def gather(self, into: Tensor) -> Any:
-        (values, note), plan = self._latest(Share), self._plan
-        own = into[plan.cut[self._group.rank]] if plan.sharded else into
-        if own.data_ptr() != values.data_ptr():
-            own.copy_(values)
-        if plan.sharded:
-            with self._timings.of("exchange"):
-                self._group.all_gather(into, plan.cut)
-        return note
+        share, plan, group = self._latest(Share), self._plan, self._group
+        if share.values.untyped_storage().data_ptr() != into.untyped_storage().data_ptr():
+            share.write(into, plan.cut[group.rank])  # else the shard was updated in place
+        with self._timings.of("exchange"):
+            if plan.cuts_dense:
+                group.all_gather(into, plan.cut)
+            if plan.cuts_tables and plan.layout.tables:
+                for rank, patches in enumerate(group.all_gather_objects(share.patches)):
+                    for patch in patches if rank != group.rank else ():
+                        patch.write(into)
+        return share.note
 
     def sum_at_driver(self) -> SumAtDriver:
         """Every worker holds the global model, so every worker gets the sum."""

@@ -16,8 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sparkopt.errors import ClusterError
-from sparkopt.optim import wire
-from sparkopt.optim.collectives import keyed_sums, shared_sums
+from sparkopt.optim.collectives import exchange_objects, keyed_sums, shared_sums
 from sparkopt.optim.layerwise import Statistics
 from sparkopt.worker.state import Keyed
 
@@ -165,11 +164,13 @@ class Group:
     def shared_sums(self, messages: Keyed) -> Keyed:
         return shared_sums(self._group, messages, self.device)
 
+    @_exchange()
+    def all_to_all(self, objects: Sequence[Any]) -> list[Any]:
+        """Send one object to each worker, and give the one from each, by rank."""
+        return exchange_objects(self._group, objects, self.device)
+
     def all_gather_objects(self, own: Any) -> list[Any]:
-        """Each worker's object, by rank."""
-        packed = torch.frombuffer(bytearray(wire.dumps(own)), dtype=torch.uint8)
-        by_rank = self.keyed_sums({self.rank: packed}, lambda _: range(self.size))
-        return [wire.loads(by_rank[rank].cpu().numpy().data) for rank in range(self.size)]
+        return self.all_to_all([own] * self.size)
 
     def _swap(
         self, outgoing: Callable[[int], list[Tensor]], incoming: Callable[[int], list[Tensor]]

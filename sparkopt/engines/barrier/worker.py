@@ -88,7 +88,8 @@ class BarrierWorker:
         task = BarrierTaskContext.get()
         self._device = task_device(task, self._plan.device)
         self._address = _own_address(task.getTaskInfos()[rank].address, driver)
-        self._replica = Replica(launch.program.value, self._plan, self._device)
+        replica = Replica(launch.program.value, self._plan, self._device, task.cpus() > 1)
+        self._replica = stack.enter_context(closing(replica))
         chunks = partial(spooled_chunk, spool, "training")
         self._feed = Feed(launch.order, rank, self._plan.workers, chunks)
         self._store_socket: socket.socket | None = None
@@ -114,13 +115,14 @@ class BarrierWorker:
         rank, workers, address = self._rank, self._plan.workers, self._address
         group = Group(rank, workers, address, store_at, self._store_socket, self._device, nccl)
         self._group = self._stack.enter_context(closing(group))
+        self._replica.peers.connect(rank, self._all_to_all)
 
     def load(self, model: GlobalModel, local: LocalState, shard: UpdateState | None) -> None:
         self._model = model.beside(self._replica.weights)
         self._local = self._strategy.open_local(self._rank, self._replica, local)
         if shard is not None:
-            weights = self._model.weights[self._plan.cut[self._rank]]
-            self._shard = self._strategy.open_shard(self._rank, weights, shard)
+            segments = self._plan.segments(self._model.weights, self._rank)
+            self._shard = self._strategy.open_shard(self._rank, segments, shard)
 
     def run(self, rounds: Sequence[Round[Any]]) -> tuple[list[Any], Timings] | None:
         """Only rank 0 answers, since all come to the same results."""
@@ -131,7 +133,8 @@ class BarrierWorker:
 
     def evaluate(self, weights: Round[Tensor] | None, chunks: int) -> Evaluation:
         def batches() -> Iterator[pa.RecordBatch]:
-            for batch in validation_batches(self._spool, chunks, self._order, self._plan.workers):
+            size = self._order.lanes(self._rank, self._plan.workers)
+            for batch in validation_batches(self._spool, chunks, size):
                 self._driver.heartbeat()
                 yield batch
 
@@ -165,6 +168,10 @@ class BarrierWorker:
                 running = phase.run(self._shard, exchanges)
             exchanges.sent += advance(running, exchanges.totals)
         return round_.conclude(self._plan, self._model, exchanges)
+
+    def _all_to_all(self, objects: Sequence[Any]) -> list[Any]:
+        with self._timings.of("exchange"):
+            return self._group.all_to_all(objects)
 
     def _rows_of(self, batch: BatchAddress) -> pa.RecordBatch | None:
         with self._timings.of("data"):

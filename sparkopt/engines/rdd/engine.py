@@ -95,12 +95,13 @@ class RddEngine(Engine):
     def start(self, placement: Placement) -> None:
         fit, plan, self._model = self.fit, self.plan, placement.model
         strategy = self._broadcast(pack_for_workers(self.strategy), self._lasting)
-        self._attempt = tasks.Attempt(uuid.uuid4().hex, fit.training.order, fit.program, strategy)
+        self._attempt = tasks.Attempt(uuid.uuid4().hex, fit.order, fit.program, strategy)
         self._lasting.callback(self._free_devices)
 
-        chunk = fit.training.total_bytes / fit.training.order.chunks / plan.workers
-        _check_record(chunk, "rows of one chunk", "lower batch_size, raise num_workers")
-        self._training = self._deal(fit.training, by_chunk=True)
+        if fit.training is not None:
+            chunk = fit.training.total_bytes / fit.order.chunks / plan.workers
+            _check_record(chunk, "rows of one chunk", "lower batch_size, raise num_workers")
+            self._training = self._deal(fit.training, by_chunk=True)
         if fit.validation is not None:
             self._validation = self._deal(fit.validation, by_chunk=False)
 
@@ -109,7 +110,7 @@ class RddEngine(Engine):
             if local is not None:
                 self._place("local", lambda rank: Output(local(rank)))
             if shard is not None:
-                self._place("shard", lambda rank: Output(shard(rank), weights[plan.cut[rank]]))
+                self._place("shard", lambda rank: Output(shard(rank), plan.segments(weights, rank)))
 
     def run(self, rounds: Sequence[Round[Result]]) -> tuple[list[Result], Timings]:
         results, timings = [], Timings()
@@ -143,8 +144,8 @@ class RddEngine(Engine):
             while self._kept:
                 self._kept.popitem()[1].owner.close()
 
-    def _stages(self, round_: Round[Any]) -> _Stage:
-        """Chain the phases through shuffles, and give the last."""
+    def _stages(self, round_: Round[Any]) -> _Stage | None:
+        """Chain the phases through shuffles, and give the last, if there is one."""
         stage: _Stage | None = None
         deliveries: list[RDD] = []
         for phase in round_.phases(self.plan):
@@ -155,7 +156,6 @@ class RddEngine(Engine):
                 stage = self._on_replicas(phase)
             else:
                 stage = self._on_shards(phase, deliveries)
-        assert stage is not None
         return stage
 
     def _on_replicas(self, phase: ReplicaPhase) -> _Stage:
@@ -255,21 +255,23 @@ class RddEngine(Engine):
 class _JobOutcome:
     """The last stage of a round. Asking for its outcome runs the job."""
 
-    def __init__(self, stage: _Stage, plan: Plan) -> None:
+    def __init__(self, stage: _Stage | None, plan: Plan) -> None:
         self._stage, self._plan = stage, plan
         self.trailer = Trailer()
 
     def gather(self, into: Tensor) -> Any:
+        assert self._stage is not None
         source, produce = self._stage
         records = rdds.apply(source, partial(tasks.shared, produce)).collect()
         for rank, (share, trailer) in enumerate(map(wire.loads, records)):
-            into[self._plan.cut[rank]] = share.values
+            share.write(into, self._plan.cut[rank])
             self.trailer.add(trailer)
             if rank == 0:
                 note = share.note
         return note
 
     def sum_at_driver(self) -> SumAtDriver:
+        assert self._stage is not None
         source, produce = self._stage
         depth = max(math.ceil(math.log(self._plan.workers, _FAN_IN)), 1)
         terms: RDD = rdds.pipe(source, partial(tasks.term, produce))

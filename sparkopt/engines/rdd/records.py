@@ -15,7 +15,7 @@ from torch import Tensor
 from sparkopt.cluster import rdds
 from sparkopt.optim import wire
 from sparkopt.strategies.exchanges import Collect, Exchange, SumAtOwners, SumByKey, add_by_key
-from sparkopt.worker.plan import Plan
+from sparkopt.worker.plan import Plan, Segments
 from sparkopt.worker.state import Keyed
 from sparkopt.worker.timings import Timings
 
@@ -40,7 +40,7 @@ class Output:
     """What a phase leaves on one worker: the state to keep, and what it sent."""
 
     state: Any = None
-    weights: Tensor | None = None  # of a shard
+    segments: Segments | None = None  # of a shard
     sent: list[Exchange] = field(default_factory=list)
     timings: Timings = field(default_factory=Timings)
     earlier: Trailer = field(default_factory=Trailer)  # what rank 0 got from the earlier phases
@@ -63,7 +63,7 @@ def addressed(plan: Plan, rank: int, output: Output) -> Iterator[tuple[int, byte
     for exchange in output.sent:
         match exchange:
             case SumAtOwners(vector):
-                tail = vector[plan.layout.size :]
+                tail = vector[plan.layout.dense_size :]
                 for owner, shard in enumerate(plan.cut):
                     yield owner, _record(_SLICES, rank, (vector[shard], tail))
             case SumByKey(topic, terms, route):

@@ -92,9 +92,11 @@ def on_replica(
         local = strategy.open_local(rank, replica, state)
     feed = Feed(attempt.order, rank, strategy.plan.workers, lambda _: _rows(next(records)))
 
+    batches = set(phase.batches)
+
     def rows_of(batch: BatchAddress) -> pa.RecordBatch | None:
         with timings.of("data"):
-            return feed.batch(batch)
+            return feed.batch(batch) if batch in batches else None
 
     with timings.of("compute"):
         sent = advance(phase.run(Worker(rank, replica, model, local, rows_of)), alone)
@@ -122,11 +124,11 @@ def on_shard(
     with timings.of("exchange"):
         inbox = ShuffleInbox(records, timings)
         kept = inbox.kept()
-        assert kept.weights is not None
-        shard = attempt.strategy.open_shard(rank, kept.weights, kept.state)
+        assert kept.segments is not None
+        shard = attempt.strategy.open_shard(rank, kept.segments, kept.state)
     with timings.of("compute"):
         sent = advance(phase.run(shard, inbox), totals_of)
-    return Output(shard.state(), shard.weights, sent, timings, inbox.trailers())
+    return Output(shard.state(), shard.segments, sent, timings, inbox.trailers())
 
 
 def kept_output(_: int, records: Records) -> Output:
@@ -162,9 +164,8 @@ def shared(produce: Producer, rank: int, records: Records) -> Iterator[bytes]:
     output = produce(rank, records)
     share = output.sent[-1]
     assert isinstance(share, Share)
-    yield wire.dumps(
-        (Share(share.values) if rank else share, output.earlier.add(output.trailer(rank)))
-    )
+    share = share._replace(note=None) if rank else share
+    yield wire.dumps((share, output.earlier.add(output.trailer(rank))))
 
 
 def term(produce: Producer, rank: int, records: Records) -> Iterator[Term]:
@@ -213,5 +214,5 @@ def evaluate(
     with closing(Spool()) as spool:
         for piece in pieces:
             spool.add(*rdds.unlabelled(piece))
-        batches = validation_batches(spool, chunks, attempt.order, replica.plan.workers)
+        batches = validation_batches(spool, chunks, attempt.order.lanes(rank, replica.plan.workers))
         yield pickle.dumps(replica.evaluate(batches, rank, attempt.order.batch_size))

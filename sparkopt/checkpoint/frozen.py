@@ -1,0 +1,69 @@
+"""Frozen parameters, stored once beside a run's checkpoints in a folder named by its content."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+from torch import Tensor
+
+from sparkopt.checkpoint.parts import Damaged, Parts, checksums_of, encoded
+from sparkopt.checkpoint.storage import Folder
+
+Checksums = dict[str, str]
+
+_PART = "model"
+
+
+class FrozenParts:
+    """Writes a run's frozen parameters the first time that a checkpoint needs them."""
+
+    def __init__(self) -> None:
+        self._written: dict[frozenset[str], Checksums] = {}  # by their names
+
+    def write(self, root: Folder, frozen: Mapping[str, Tensor]) -> Checksums:
+        """Gives the entry by which a manifest refers to them."""
+        known = self._written.get(frozenset(frozen))
+        if known is not None and known.keys() <= set((root / _name(known)).names()):
+            return known
+        files = encoded(_PART, frozen)
+        checksums = checksums_of(files)
+        folder = root / _name(checksums)
+        try:
+            Parts(folder, checksums).verified(_PART)  # a resumed run finds them there
+        except (Damaged, FileNotFoundError):
+            for name, content in files.items():
+                folder.write(name, content)
+        self._written[frozenset(frozen)] = checksums
+        return checksums
+
+    def prune(self, root: Folder, kept: Iterable[bytes], known: Iterable[bytes]) -> None:
+        """Delete those that some `known` manifest names, and none that is `kept`."""
+        for name in _named_in(known) - _named_in(kept):
+            root.delete(name)
+
+
+def read_frozen(
+    root: Folder, checksums: Checksums | None, spare: Mapping[str, Tensor]
+) -> Mapping[str, Tensor]:
+    if checksums is None:
+        return {}
+    try:
+        return Parts(root / _name(checksums), checksums).read(_PART)
+    except (Damaged, FileNotFoundError):
+        if checksums_of(encoded(_PART, spare)) == checksums:
+            return {}
+        raise Damaged(f"its frozen parameters in {_name(checksums)} are lost or changed") from None
+
+
+def _name(checksums: Checksums) -> str:
+    digest = hashlib.sha256(json.dumps(checksums, sort_keys=True).encode()).hexdigest()
+    return f"frozen-{digest[:16]}"
+
+
+def _named_in(manifests: Iterable[bytes]) -> set[str]:
+    names = set()
+    for manifest in manifests:
+        with suppress(ValueError, KeyError, TypeError):
+            names.add(_name(json.loads(manifest)["frozen"]))
+    return names

@@ -1,0 +1,112 @@
+"""What happens between spans of steps: a validation, the end of an epoch, the end of the fit."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from sparkopt.engines.engine import Engine
+from sparkopt.errors import DataError, NonFiniteError
+from sparkopt.strategies.strategy import Round
+from sparkopt.training.objects import UserObjects
+from sparkopt.training.position import Position, Record
+from sparkopt.training.reporter import Reporter, Warnings
+from sparkopt.training.schedules import Schedules
+from sparkopt.training.stopping import EarlyStopping
+from sparkopt.training.validation import validate
+from sparkopt.worker.timings import Timings
+
+
+@dataclass(frozen=True)
+class Milestones:
+    """Records the figures in the position, keeps the best weights, and tells whom it concerns."""
+
+    objects: UserObjects
+    schedules: Schedules
+    stopping: EarlyStopping | None
+    reporter: Reporter
+    warnings: Warnings
+    timings: Timings
+    has_validation: bool
+
+    def reach(self, engine: Engine, position: Position, validates: bool, ends_epoch: bool) -> None:
+        """One on the way, whose figures steer the training that follows."""
+        if ends_epoch and not position.rows:
+            raise DataError("Every training row was skipped; see the warning above for the first.")
+        validation, epoch = self._measure(engine, position, validates, ends_epoch)
+        if validation is not None and self.objects.averager is not None:
+            self.objects.averager.observe(validation["val_loss"])
+        self.schedules.after_milestone(validation, ends_epoch)
+        self._report(validation, epoch)
+
+    def is_complete(self, position: Position) -> bool:
+        """Whether `finish` would find nothing to do."""
+        unvalidated = self.has_validation and position.validation is None
+        return not (position.epoch_steps or unvalidated or self._lacks_chosen(position))
+
+    def finish(self, engine: Engine, position: Position) -> Position:
+        """The position to report: validated, and with a record of an epoch that was cut short.
+
+        That is a copy, so a run that is later extended goes on as if it had never ended here.
+        """
+        if self._lacks_chosen(position):
+            with self.timings.of("validation"):
+                position.chosen = _tensors(engine, self._weights(engine))
+        last = position.copy()
+        self._report(*self._measure(engine, last, last.validation is None, last.epoch_steps > 0))
+        return last
+
+    def _measure(
+        self, engine: Engine, position: Position, validates: bool, ends_epoch: bool
+    ) -> tuple[Record | None, Record | None]:
+        validates, weights = validates and self.has_validation, self._weights(engine)
+        with self.timings.of("validation"):
+            if validates:
+                position.validations.append(self._validation(engine, weights, position.steps))
+            if ends_epoch:
+                position.history.append(position.epoch_record())
+            if position.history and position.history[-1]["step"] == position.steps:
+                position.history[-1] |= position.validation or {}
+            is_news = validates or ends_epoch
+            if is_news and self.stopping and self.stopping.best_step(position) == position.steps:
+                position.chosen = _tensors(engine, weights)
+        hooks = {"on_validation": validates, "on_epoch_end": ends_epoch}
+        if any(self.reporter.shows_model(hook) for hook, is_due in hooks.items() if is_due):
+            self.objects.load_tensors(_tensors(engine, weights))
+        return (
+            position.validations[-1] if validates else None,
+            position.history[-1] if ends_epoch else None,
+        )
+
+    def _validation(self, engine: Engine, weights: Round[Tensor] | None, step: int) -> Record:
+        figures = validate(engine, weights, self.warnings)
+        if not math.isfinite(figures["loss"]):
+            raise NonFiniteError(
+                f"After step {step} the validation loss is {figures['loss']}; "
+                "lower the learning rate, or check the validation rows and their weights."
+            )
+        return {"step": step} | {f"val_{name}": value for name, value in figures.items()}
+
+    def _report(self, validation: Record | None, epoch: Record | None) -> None:
+        if validation is not None:
+            self.reporter.validation(validation)
+        if epoch is not None:
+            if self.objects.averager is not None:
+                epoch["averaging"] = self.objects.averager.triggered
+            self.reporter.epoch(epoch)
+
+    def _weights(self, engine: Engine) -> Round[Tensor] | None:
+        return self.objects.evaluation_weights(engine.strategy)
+
+    def _lacks_chosen(self, position: Position) -> bool:
+        ends_with_others = self.stopping is None and self.objects.evaluates_other_weights
+        return ends_with_others and position.chosen is None
+
+
+def _tensors(engine: Engine, weights: Round[Tensor] | None) -> dict[str, Any]:
+    """The model's tensors by name, with the weights that the round gives if there is one."""
+    model = engine.model()
+    if weights is not None:
+        model = replace(model, weights=engine.run([weights])[0][0])
+    return model.tensors(engine.plan.layout)

@@ -1,0 +1,46 @@
+"""The figures of a model on the validation rows, within a fit or on their own."""
+
+import logging
+from contextlib import closing
+from typing import Any
+
+from torch import Tensor
+
+from sparkopt.engines.engine import Engine, FitContext
+from sparkopt.errors import WorkerLostError
+from sparkopt.strategies.strategy import Placement, Round
+from sparkopt.strategies.synchronous import Synchronous
+from sparkopt.training.objects import UserObjects
+from sparkopt.training.options import TrainerOptions
+from sparkopt.training.reporter import Warnings
+from sparkopt.worker import evaluation
+from sparkopt.worker.model import GlobalModel
+
+logger = logging.getLogger("sparkopt")
+
+
+def validate(engine: Engine, weights: Round[Tensor] | None, warnings: Warnings) -> dict[str, Any]:
+    """The loss, each metric, and the number of rows that they are over."""
+    assert engine.fit.validation is not None
+    evaluations = engine.evaluate(weights)
+    skipped = warnings.remarks(own.remark for own in evaluations)
+    warnings.warn(evaluation.notices(evaluations))
+    return evaluation.figures(evaluations) | {"rows": engine.fit.validation.order.rows - skipped}
+
+
+def evaluate(
+    options: TrainerOptions, fit: FitContext, objects: UserObjects, workers: int
+) -> dict[str, Any]:
+    """Validate the model as it is, on workers that get no optimizer."""
+    warnings, retries = Warnings(), options.max_retries
+    while True:
+        strategy = Synchronous(options.plan(objects, workers))
+        try:
+            with closing(options.engine_class(fit, strategy)) as engine:
+                engine.start(Placement(GlobalModel.of(objects.weights(), objects.layout)))
+                return validate(engine, None, warnings)
+        except WorkerLostError:
+            if (retries := retries - 1) < 0:
+                raise
+        logger.warning("A worker was lost; evaluating again.")
+        workers = options.engine_class.workers_after_loss(fit.jobs.context, fit.options, workers)

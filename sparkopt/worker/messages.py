@@ -1,0 +1,86 @@
+"""The vector that a worker sends at the end of its passes, in one buffer that it reuses."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparkopt.worker.changes import ChangeTracker
+from sparkopt.worker.measures import UNITS, Count
+from sparkopt.worker.plan import Plan, Step
+from sparkopt.worker.summary import Remark, Summary
+
+
+class Message(NamedTuple):
+    vector: Tensor  # the dense gradient or all the weights, then a `Summary`
+    remark: Remark
+
+
+class Outbox:
+    """Collects what the passes have to say, until a message takes it along."""
+
+    def __init__(self, plan: Plan, changes: ChangeTracker, device: torch.device) -> None:
+        self._layout, self._changes = plan.layout, changes
+        self._head = plan.layout.dense_size if plan.synchronous else plan.layout.size
+        self._buffer = torch.empty(0, dtype=plan.layout.exchange_dtype, device=device)
+        self._flags: tuple[list[bool], Tensor] = [], self._buffer  # seldom change
+        self._vector = self._summary = self._buffer
+        self.remark, self.units = Remark(0.0), set[str | None]()
+
+    @property
+    def loss_count(self) -> Tensor:
+        """The count of the loss in the latest message."""
+        return self._summary[1]
+
+    def take_remark(self) -> Remark:
+        remark, self.remark = self.remark, Remark(0.0)
+        return remark
+
+    def of_gradients(
+        self, gradients: Mapping[str, Tensor], loss: Tensor, count: Count, share: float, step: Step
+    ) -> Message:
+        """`share` is this worker's fraction of the rows. Of a table, only its use is noted."""
+        self._reserve(0)
+        for name, outgoing in self._outgoing.items():
+            if name in gradients:
+                outgoing.copy_(gradients[name])
+            else:
+                outgoing.zero_()
+        return self._message(loss, count, gradients, share, step)
+
+    def of_weights(self, weights: Tensor, share: float, last: Step, more: Tensor) -> Message:
+        """This worker's term of the mean weights. The values in `more` follow the summary."""
+        self._reserve(len(more))
+        self._vector[: self._head].copy_(weights).mul_(share)
+        self._vector[self._head + len(self._summary) :] = more
+        return self._message(0.0, 0.0, (), share, last)
+
+    def _reserve(self, more: int) -> None:
+        summary = Summary.length(len(self._layout.shapes), self._changes.drifting)
+        length = self._head + summary + more
+        if (length, summary) == (len(self._vector), len(self._summary)):
+            return
+        if length > len(self._buffer):
+            self._buffer = self._buffer.new_zeros(length)
+            parts = self._layout.parts(slice(0, self._head))
+            self._outgoing = {part.name: part.of_shard(self._buffer) for part in parts}
+        self._vector = self._buffer[:length]
+        self._summary = self._vector[self._head : self._head + summary]
+
+    def _message(
+        self, loss: Count, count: Count, used: Collection[str], share: float, step: Step
+    ) -> Message:
+        remark = self.take_remark()
+        remark.share = share
+        drift = self._changes.drift(remark, step.ends_epoch)
+        self._summary[0], self._summary[1] = loss, count
+        flags = [bool(remark), *(unit in self.units for unit in UNITS)]
+        flags += (name in used for name in self._layout.shapes)
+        self.units.clear()
+        if flags != self._flags[0]:
+            self._flags = flags, torch.tensor(flags).to(self._buffer)
+        self._summary[2 : 2 + len(flags)] = self._flags[1]
+        if len(self._summary) > 2 + len(flags):
+            self._summary[2 + len(flags) :] = 0 if drift is None else drift
+        return Message(self._vector, remark)
