@@ -43,7 +43,8 @@ def fit(trainer, table, validation=None, epochs=None, max_steps=None, validate_e
         snapshots = Snapshots(store, options, objects, trainer._schedules)
         with objects.in_training_modes():
             pickled = pack_for_workers(objects.program)
-        context = FitContext(None, None, pickled, read(table), validation and read(validation))
+        jobs = SimpleNamespace(context=None)
+        context = FitContext(jobs, None, pickled, read(table), validation and read(validation))
         loop = Loop(
             *(snapshots.options, context, objects, trainer._schedules, snapshots, Timings()),
             position=snapshots.begin(trainer._position.for_next_fit(), context, length),
@@ -74,7 +75,11 @@ class Rows:
 
 
 class InProcess(Engine):
-    check_cluster = workers_after_loss = None
+    check_cluster = None
+
+    @staticmethod
+    def workers_after_loss(context, options, workers):
+        return workers
 
     def start(self, placement):
         self._model, self._ranks = placement.model, range(self.plan.workers)

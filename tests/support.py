@@ -34,25 +34,38 @@ def mlp(*middle):
     return nn.Sequential(nn.Linear(4, 7), *middle, nn.Tanh(), nn.Linear(7, 3)).double()
 
 
-def ranked_rows(df, seed=0, columns=("features", "label")):
-    """One tensor for each column, with the rows in the order of their hashes."""
+def _ranked(df, seed, columns):
     from pyspark.sql import functions as sql
 
     hashed = df.select(*columns, sql.xxhash64(sql.lit(seed).cast("long"), *columns).alias("h"))
     ranked = sorted(hashed.collect(), key=lambda row: row.h % 2**64)
-    return [torch.from_numpy(np.array([row[name] for row in ranked])) for name in columns]
+    return [{name: row[name] for name in columns} for row in ranked]
+
+
+def _tensors(rows):
+    return [torch.from_numpy(np.array([row[name] for row in rows])) for name in rows[0]]
+
+
+def ranked_rows(df, seed=0, columns=("features", "label")):
+    """One tensor for each column, with the rows in the order of their hashes."""
+    return _tensors(_ranked(df, seed, columns))
+
+
+def global_rows(df, batch_size, epochs, seed=0, columns=("features", "label")):
+    """For each epoch, its batches as lists of dicts, in the order of lanes."""
+    rows = _ranked(df, seed, columns)
+    lanes = np.array_split(np.arange(len(rows)), batch_size)
+    stored = [rows[lane[k]] for k in range(len(lanes[0])) for lane in lanes if k < len(lane)]
+    order = Order(len(stored), batch_size, seed, chunks=1)
+    return [
+        [[stored[index] for index in step] for step in order.shuffle(epoch, 0, 0, 1)]
+        for epoch in range(epochs)
+    ]
 
 
 def global_batches(df, batch_size, epochs, seed=0, columns=("features", "label")):
-    """For each epoch, its batches as one tensor per column, with the rows in the order of lanes."""
-    tables = ranked_rows(df, seed, columns)
-    lanes = np.array_split(np.arange(len(tables[0])), batch_size)
-    stored = [lane[k] for k in range(len(lanes[0])) for lane in lanes if k < len(lane)]
-    order = Order(len(stored), batch_size, seed, chunks=1)
-    return [
-        [[table[np.take(stored, step)] for table in tables] for step in order.shuffle(e, 0, 0, 1)]
-        for e in range(epochs)
-    ]
+    """The same, with each batch as one tensor per column."""
+    return [list(map(_tensors, own)) for own in global_rows(df, batch_size, epochs, seed, columns)]
 
 
 def plain_loop(model, optimizer, epochs, loss=F.cross_entropy, before_step=None, after_step=None):

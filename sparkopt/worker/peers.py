@@ -17,6 +17,7 @@ from sparkopt.worker.plan import Plan
 AllToAll = Callable[[Sequence[Any]], list[Any]]
 """Sends one object to each worker, and gives the one from each, by rank."""
 
+_BUSY = True  # in place of a part, for a worker that is done, so that it goes on answering
 _current: "Peers | None" = None  # not per thread, since CUDA runs the backward pass on its own
 
 
@@ -82,7 +83,7 @@ class Peers:
                 pass
 
     def backward(self, loss: Tensor, gradient: float) -> None:
-        """A loss that counted nothing has no graph, yet the others' gradients pass through."""
+        """A loss that counted nothing has no graph, yet others' gradients pass through."""
         outputs, self._outputs = self._outputs, []
         if loss.requires_grad:
             loss.backward(torch.full_like(loss, gradient))
@@ -106,8 +107,8 @@ class Peers:
         """What each worker sends to this one, this one's first. Those that are done send nothing."""
         assert self._all_to_all is not None
         own = outgoing[self.rank]
-        arrived = enumerate(self._all_to_all([outgoing.get(rank) for rank in self.ranks]))
-        parts = {self.rank: own} | {rank: part for rank, part in arrived if part is not None}
+        arrived = enumerate(self._all_to_all([outgoing.get(rank, _BUSY) for rank in self.ranks]))
+        parts = {self.rank: own} | {rank: part for rank, part in arrived if isinstance(part, _Part)}
         if any(part.backward != own.backward for part in parts.values()):
             raise WorkerError(
                 "The workers' passes differ in their calls of all_gather or SyncBatchNorm; make "

@@ -57,3 +57,21 @@ def test_each_layer_follows_its_own_schedule():
     for layer, start, rate in zip(model, before, [0.1, 0.025], strict=True):
         moved = nn.utils.parameters_to_vector(layer.parameters()) - start
         assert (moved.norm() / start.norm()).item() == pytest.approx(rate)
+
+
+def test_excluded_biases_and_norms_leave_their_layers_norm_and_get_no_ratio_or_decay():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.LayerNorm(2)).double()
+    options = {"momentum": 0.5, "weight_decay": 0.1, "trust": 0.2}
+    lars = LARS.for_module(model, 0.3, exclude_bias_and_norm=True, **options)
+    expected = {p: (p.detach().clone(), 0.0) for p in model.parameters()}
+    for _ in range(3):
+        for parameter, (w, u) in expected.items():
+            g = parameter.grad = torch.randn_like(w)
+            if w.dim() > 1:
+                g = 0.2 * w.norm() / (g.norm() + 0.1 * w.norm()) * (g + 0.1 * w)
+            u = 0.5 * u + 0.3 * g
+            expected[parameter] = w - u, u
+        lars.step()
+    for parameter, (w, _) in expected.items():
+        torch.testing.assert_close(parameter.detach(), w)
