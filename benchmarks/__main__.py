@@ -13,6 +13,7 @@ from benchmarks import (
     checks,
     kfac_race,
     optimizer_steps,
+    real_models,
     scaling,
     traffic,
 )
@@ -34,6 +35,7 @@ PARTS = {
         *(scaling.rdd_steps, scaling.rows_tenfold, scaling.long_run),
         *(optimizers, kfac_race.time_to_accuracy, against_release.release_steps),
         *(traffic.bytes_moved, traffic.exchange_times, traffic.optimizer_state),
+        *(real_models.text_steps, real_models.recommender_steps, real_models.table_tenfold),
         checks.check_cost,
     )
 }

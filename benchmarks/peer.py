@@ -6,6 +6,7 @@ DataLoader or Spark transfer is in its way. It also gets the thread policy that 
 
 import statistics
 import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,16 +23,33 @@ def distribute(jobs: list[tuple[Workload, str]]) -> list[dict[str, Any]]:
 
     The mode is "ddp", "zero", "apart" (no communication) or "plain" (DDP on gloo's own threads).
     """
+    return on_ranks(_train, jobs)
+
+
+def on_ranks(work: Callable[..., Any], jobs: Sequence[tuple]) -> list[Any]:
+    """Call `work` with each job's arguments on every rank, and give the first rank's results."""
     from pyspark.ml.torch.distributor import TorchDistributor
 
     distributor = TorchDistributor(num_processes=WORKERS, local_mode=False, use_gpu=False)
-    return distributor.run(_rank, jobs)
+    return distributor.run(_rank, work, jobs)
 
 
-def _rank(jobs: list[tuple[Workload, str]]) -> list[dict[str, Any]]:
+def step_ms(epoch: Callable[[], None], epochs: int, steps: int) -> float:
+    """The median over the epochs after the first."""
+    seconds = []
+    for _ in range(epochs):
+        dist.barrier()
+        start = time.perf_counter()
+        epoch()
+        dist.barrier()
+        seconds.append(time.perf_counter() - start)
+    return 1000 * statistics.median(seconds[1:] or seconds) / steps
+
+
+def _rank(work: Callable[..., Any], jobs: Sequence[tuple]) -> list[Any]:
     with polite_threads():
         dist.init_process_group("gloo")
-    results = [_train(*job) for job in jobs]
+    results = [work(*job) for job in jobs]
     dist.destroy_process_group()
     return results
 
@@ -60,18 +78,15 @@ def _train(workload: Workload, mode: str) -> dict[str, Any]:
     share = workload.batch_size // WORKERS
     steps = -(-len(images) // share)
     scheduler = cosine(optimizer, steps, workload.epochs)
-    step_seconds = []
-    for _ in range(workload.epochs):
-        dist.barrier()
-        start = time.perf_counter()
+
+    def epoch() -> None:
         for rows in torch.randperm(len(images)).split(share):
             optimizer.zero_grad()
             F.cross_entropy(model(images.index_select(0, rows)), labels[rows]).backward()
             optimizer.step()
             scheduler.step()
-        dist.barrier()
-        step_seconds.append((time.perf_counter() - start) / steps)
+
     return {
-        "step_ms": 1000 * statistics.median(step_seconds[1:] or step_seconds),
+        "step_ms": step_ms(epoch, workload.epochs, steps),
         "weights": module.state_dict() if workload.size == "0.24M" else None,
     }

@@ -52,6 +52,11 @@ def _of_model(objects: UserObjects, plan: Plan) -> Iterator[str]:
     if is_compiled and not plan.compiles:
         yield "model.compile() does not reach the workers, which run uncompiled; pass compile=True."
     if plan.workers > 1 or plan.micro_batch_size:
+        if objects.program.loss is None and hasattr(objects.model, "_orig_mod"):
+            yield (
+                "torch.compile(model) hides which targets the model's own loss counts, so it is "
+                "taken for a mean over rows; pass the plain model with compile=True."
+            )
         exact = [] if plan.micro_batch_size else synchronised_layers(objects.model, plan)
         if norms := mixing_layers(objects.model, exact):
             yield (

@@ -83,7 +83,7 @@ class Peers:
                 pass
 
     def backward(self, loss: Tensor, gradient: float) -> None:
-        """A loss that counted nothing has no graph, yet others' gradients pass through."""
+        """A loss that counted nothing has no graph, yet must pass the others' gradients on."""
         outputs, self._outputs = self._outputs, []
         if loss.requires_grad:
             loss.backward(torch.full_like(loss, gradient))
@@ -104,7 +104,7 @@ class Peers:
         return gathered
 
     def exchange(self, outgoing: dict[int, _Part]) -> dict[int, Tensor]:
-        """What each worker sends to this one, this one's first. Those that are done send nothing."""
+        """What each worker that is not done sends to this one, this one's first."""
         assert self._all_to_all is not None
         own = outgoing[self.rank]
         arrived = enumerate(self._all_to_all([outgoing.get(rank, _BUSY) for rank in self.ranks]))

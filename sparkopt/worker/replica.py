@@ -13,9 +13,10 @@ from sparkopt.errors import WorkerError
 from sparkopt.worker import probes
 from sparkopt.worker.batches import MicroBatches, RowsOf
 from sparkopt.worker.changes import ChangeTracker, checksum, stamp
+from sparkopt.worker.compiling import compiled_afterwards
 from sparkopt.worker.copies import Copies
 from sparkopt.worker.evaluation import Evaluation, evaluate
-from sparkopt.worker.measures import Count
+from sparkopt.worker.measures import Count, Measured
 from sparkopt.worker.messages import Outbox
 from sparkopt.worker.model import GlobalModel
 from sparkopt.worker.modes import modes_kept
@@ -58,7 +59,8 @@ class Replica:
         self.changes = ChangeTracker(state, layout.shapes)
         self.outbox = Outbox(plan, self.changes, device)
         self._batches = MicroBatches(program, plan, device, self.outbox, spare_core)
-        if plan.compiles:
+        self._compiles_later = plan.compiles and program.loss is None
+        if plan.compiles and not self._compiles_later:
             model.compile()
         self._steps_to_probe = _PROBED_STEPS
         self._has_probed_model = self._has_evaluated = False
@@ -104,8 +106,7 @@ class Replica:
                     module.training = batch.rows > 1
                 if before_pass is not None:
                     before_pass(rows / (loss_scale * batch.rows))
-                with self.program.autocast(self.device):
-                    output, loss = self.program.run(batch, fraction)
+                output, loss = self._forward(batch, fraction)
                 self.outbox.units.add(loss.unit)
                 self.peers.backward(loss.total, loss_scale / rows)
                 sums.append(loss.total.detach())
@@ -156,6 +157,14 @@ class Replica:
     def close(self) -> None:
         self._batches.close()
 
+    def _forward(self, batch: Batch, fraction: float) -> tuple[Any, Measured]:
+        if self._compiles_later:
+            self._compiles_later = False
+            with compiled_afterwards(self.program.model):
+                return self._forward(batch, fraction)
+        with self.program.autocast(self.device):
+            return self.program.run(batch, fraction)
+
     def _zero(self) -> Tensor:
         return self.weights.new_zeros((), dtype=self.plan.layout.exchange_dtype)
 
@@ -205,8 +214,10 @@ class Replica:
                     notices.append(_DETACHED)
 
     def _checksum(self) -> list[int]:
-        narrow = map(self.parameters.__getitem__, self.plan.layout.narrow)
-        return list(map(checksum, (self.weights, *narrow)))
+        """Not of the tables, whose size a step must not feel."""
+        layout = self.plan.layout
+        narrow = (self.parameters[name] for name in layout.narrow if name not in layout.tables)
+        return list(map(checksum, (self.weights[: layout.dense_size], *narrow)))
 
     def _was_written(self) -> bool:
         """Since the last call. Updates go through `weights`, and leave the parameters' stamps."""

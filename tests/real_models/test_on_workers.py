@@ -88,17 +88,22 @@ def test_evaluate_gives_the_figures_of_the_model_as_it_is(spark, engine):
     )
 
 
-class NotesCompiling(OwnLoss):
-    def forward(self, x, labels):
-        return super().forward(x, labels) * (2 if torch.compiler.is_compiling() else 1)
+class DoublesIfCompiled(nn.Module):
+    def forward(self, x):
+        return 2 * x if torch.compiler.is_compiling() else x
 
 
 @pytest.mark.slow
-def test_compile_compiles_on_the_workers(heard):
-    model, expected = twice(lambda: NotesCompiling(lambda loss, _: loss))
+@pytest.mark.parametrize("own_loss", [False, True])
+def test_compile_compiles_on_the_workers_and_still_counts_the_targets(heard, own_loss):
+    model, expected = twice(lambda: OwnLoss(lambda loss, _: loss))
+    model.body.append(DoublesIfCompiled())
     labels = Y.masked_fill(torch.arange(48) % 5 == 0, -100)
-    halved = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5)
-    fit(trainer(model, halved, None, compile=True, num_workers=2), table(label=labels))
+    trained, loss = (model, None) if own_loss else (model.body, F.cross_entropy)
+    fit(trainer(trained, sgd(model), loss, compile=True, num_workers=2), table(label=labels))
+
+    factors = iter([1 if own_loss else 2, 2, 2, 2])  # a first pass finds where the own loss is
+    expected.body.register_forward_hook(lambda *call: call[-1] * next(factors))
     list(plain_steps(expected.body, [sgd(expected)], 4, y=labels))
     assert_same_model(model, expected)
     assert heard() == []

@@ -1,0 +1,103 @@
+"""Steady steps of a text model and a recommender, against DDP under TorchDistributor."""
+
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import torch
+import torch.distributed as dist
+from pyspark.sql import SparkSession
+from torch.nn.parallel import DistributedDataParallel
+
+from benchmarks import ours, peer
+from benchmarks.real_jobs import Recommender, Text
+from benchmarks.workloads import WORKERS, alternate
+from sparkopt import Trainer
+from sparkopt.job.session import spark_session
+
+Job = Text | Recommender
+
+
+def _ours(job: Job, engine: str = "barrier") -> float:
+    model, rows = job.model(), pa.Table.from_pylist(job.rows())
+    features = [name for name in rows.column_names if name != "label"]
+    reading: dict[str, Any] = {"features": features, "collate_fn": job.collator()}
+    if job.padded:
+        reading = {"features": {name: name for name in features}, "pad": {"history": 0}}
+    trainer = Trainer(
+        *(model, job.loss, job.optimizers(model)),
+        batch_size=job.batch_size,
+        num_workers=WORKERS,
+        engine=engine,
+        checkpoint_interval=sys.maxsize,
+        progress=False,
+        **reading,
+    )
+    df = SparkSession.active().createDataFrame(rows, job.schema)
+    return ours.step_ms(trainer.fit(df, epochs=job.epochs))
+
+
+def _ddp(job: Job) -> float:
+    """Each rank holds its rows in memory, as the collator takes them or as padded tensors."""
+    module, collate, rows = job.model(), job.collator(), job.rows()[dist.get_rank() :: WORKERS]
+    model = DistributedDataParallel(module, gradient_as_bucket_view=True, static_graph=True)
+    optimizers, columns = job.optimizers(module), collate(rows) if job.padded else ()
+
+    def loss_of(chosen: torch.Tensor) -> torch.Tensor:
+        if job.loss is None:
+            return model(**collate([rows[index] for index in chosen.tolist()])).loss
+        if job.padded:
+            inputs, target = {k: v[chosen] for k, v in columns[0].items()}, columns[1][chosen]
+        else:
+            inputs, target = collate([rows[index] for index in chosen.tolist()])
+        return job.loss(model(**inputs), target)
+
+    def epoch() -> None:
+        for chosen in torch.randperm(len(rows)).split(job.batch_size // WORKERS):
+            module.zero_grad()
+            loss_of(chosen).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+
+    return peer.step_ms(epoch, job.epochs, job.steps)
+
+
+def _beside_ddp(rounds: int, jobs: dict[str, Job]) -> Iterator[str]:
+    def run_peer() -> dict[str, float]:
+        return dict(zip(jobs, peer.on_ranks(_ddp, [(job,) for job in jobs.values()]), strict=True))
+
+    with spark_session():
+        found = alternate(
+            rounds, peer=run_peer, ours=lambda: {n: _ours(j) for n, j in jobs.items()}
+        )
+    for name in jobs:
+        own, theirs = found["ours"][name], found["peer"][name]
+        yield f"Step, {name}: {own:.1f} ms, {own / theirs:.2f}x DDP's {theirs:.1f} ms"
+
+
+def text_steps(rounds: int) -> Iterator[str]:
+    return _beside_ddp(rounds, {"MiniLM": Text()})
+
+
+def recommender_steps(rounds: int) -> Iterator[str]:
+    jobs: dict[str, Job] = {"recommender": Recommender(), "with `pad`": Recommender(padded=True)}
+    return _beside_ddp(rounds, jobs)
+
+
+def table_tenfold(rounds: int) -> Iterator[str]:
+    """The rdd engine gets smaller tables, since its step moves all of one."""
+
+    def step(engine: str, job: Job) -> dict[str, float]:
+        return {"step_ms": _ours(job, engine)}
+
+    for engine, items, length in (
+        ("barrier", 10**6, {}),
+        ("rdd", 10**5, {"steps": 2, "epochs": 2}),
+    ):
+        jobs = {f"{n:,}": Recommender(n, padded=True, **length) for n in (items, 10 * items)}
+        with spark_session():
+            found = alternate(rounds, **{n: partial(step, engine, job) for n, job in jobs.items()})
+        (few, small), (many, large) = ((n, own["step_ms"]) for n, own in found.items())
+        yield f"On {engine}, {few} rows: {small:.1f} ms; {many}: {large:.1f} ms, {large / small:.2f}x"
