@@ -100,4 +100,4 @@ def table_tenfold(rounds: int) -> Iterator[str]:
         with spark_session():
             found = alternate(rounds, **{n: partial(step, engine, job) for n, job in jobs.items()})
         (few, small), (many, large) = ((n, own["step_ms"]) for n, own in found.items())
-        yield f"On {engine}, {few} rows: {small:.1f} ms; {many}: {large:.1f} ms, {large / small:.2f}x"
+        yield f"{engine}, {few} rows: {small:.1f} ms; {many}: {large:.1f} ms, {large / small:.2f}x"
