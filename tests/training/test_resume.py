@@ -75,6 +75,14 @@ def drifting():
     return model, optim.SGD(model.parameters(), lr=0.1), {"clip_grad_norm": 0.5}
 
 
+def adapted():
+    """A frozen layer, two optimizers and a moving average."""
+    model = mlp()
+    model[0].requires_grad_(False)
+    optimizers = [optim.Adam([model[2].weight], lr=0.05), optim.SGD([model[2].bias], lr=0.1)]
+    return model, optimizers, {"ema_decay": 0.8}
+
+
 def run(build, df, epochs=3, **options):
     model, optimizer, extra = build()
     options = (
@@ -217,7 +225,7 @@ def test_another_runs_checkpoint_is_refused_and_left_untouched(spark, df, tmp_pa
 
 @pytest.mark.parametrize(
     ("version", "build"),
-    [*product(range(1, FORMAT_VERSION + 1), [bmuf, sparse_kfac]), (2, drifting)],
+    [*product(range(1, FORMAT_VERSION + 1), [bmuf, sparse_kfac]), (2, drifting), (2, adapted)],
 )
 def test_every_released_format_still_resumes(spark, tmp_path, version, build):
     """Each fixture was stopped mid-epoch, and holds the weights that its run went on to reach."""
