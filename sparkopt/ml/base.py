@@ -21,7 +21,9 @@ from sparkopt.ml.declaring import value_of
 from sparkopt.ml.params import ObjectParams, ScoringParams, TrainingParams
 from sparkopt.ml.persistence import Persistent
 from sparkopt.optim import BMUF, NTASGD
+from sparkopt.optim.checks import require_integer
 from sparkopt.optim.names import check_name
+from sparkopt.optim.several import members_of
 from sparkopt.reporting.result import FitResult
 from sparkopt.trainer import Trainer
 from sparkopt.worker.measures import Measure
@@ -41,14 +43,21 @@ _ARGUMENT_OF_PARAM = {
     "device": "device",
     "microBatchSize": "micro_batch_size",
     "earlyStopping": "early_stopping",
+    "emaDecay": "ema_decay",
+    "compile": "compile",
     "callbacks": "callbacks",
     "progress": "progress",
     "seed": "seed",
 }
+_ARGUMENT_OF_OTHER_PARAM = {
+    "padValue": "pad",
+    "maxSteps": "max_steps",
+    "validateEvery": "validate_every",
+}
 _OTHER_ARGUMENTS = sorted(
     inspect.signature(Trainer).parameters.keys()
     - {"model", "loss", "optimizer", "preconditioner", "on_invalid", *_ARGUMENT_OF_PARAM.values()}
-    - {"pad", "collate_fn"}  # the fitted stage would have no Param to score with them
+    - {"pad", "collate_fn"}  # the fitted stage scores with padValue and inputTransform alone
 )
 
 
@@ -79,6 +88,7 @@ class Scoring(ScoringParams):
             output=_OUTPUTS,
             batch_size=self.getMicroBatchSize() or 1024,
             transform=self.getInputTransform(),
+            pad=self._pad(),
             on_invalid=on_invalid,
             precision=self.getPrecision(),
             device=self.getDevice(),
@@ -161,7 +171,7 @@ class TorchEstimator(Estimator[M], Scoring, TrainingParams, ObjectParams, Persis
             raise ValueError(f"{type(self).__name__} needs a module to train: set `model`")
         module = copy.deepcopy(self.getModel())
         optimizer, preconditioner = self._optimization(module)
-        arguments = self._trainer_arguments()
+        arguments, length = self._trainer_arguments(), self._length()
         jobs = Jobs(context_of(dataset))
         label, validates = self._label(dataset), self._validation_indicator(dataset, optimizer)
         with jobs.supervised(), jobs.named("check the labels against the model", reads_input=True):
@@ -175,9 +185,9 @@ class TorchEstimator(Estimator[M], Scoring, TrainingParams, ObjectParams, Persis
             module, loss, optimizer, preconditioner=preconditioner, metrics=metrics, **arguments
         )
         if validates is None:
-            summary = trainer.fit(rows, epochs=self.getEpochs())
+            summary = trainer.fit(rows, **length)
         else:
-            summary = trainer.fit(rows.where(~validates), rows.where(validates), self.getEpochs())
+            summary = trainer.fit(rows.where(~validates), rows.where(validates), **length)
         if preconditioner is not None:
             preconditioner.recorder.remove()
         model = self._MODEL._of(self, module.eval(), width)
@@ -186,14 +196,23 @@ class TorchEstimator(Estimator[M], Scoring, TrainingParams, ObjectParams, Persis
 
     def _trainer_arguments(self) -> dict[str, Any]:
         others = self.getTrainerOptions() or {}
-        for name, argument in _ARGUMENT_OF_PARAM.items():
+        for name, argument in (_ARGUMENT_OF_PARAM | _ARGUMENT_OF_OTHER_PARAM).items():
             if argument in others:
                 raise ValueError(f"set the Param {name}, not {argument!r} in trainerOptions")
         for argument in others:
             check_name(argument, _OTHER_ARGUMENTS, "trainer option")
         values = {argument: value_of(self, name) for name, argument in _ARGUMENT_OF_PARAM.items()}
         given = {argument: value for argument, value in values.items() if value not in (None, "")}
-        return {**given, **others, "on_invalid": self._on_invalid()}
+        return {**given, **others, "pad": self._pad(), "on_invalid": self._on_invalid()}
+
+    def _length(self) -> dict[str, Any]:
+        """The default of one epoch must not cut `maxSteps` short."""
+        steps, every = self.getMaxSteps(), self.getValidateEvery()
+        for name, count in {"maxSteps": steps, "validateEvery": every}.items():
+            if count is not None:
+                require_integer(name, count, 1)
+        epochs = self.getEpochs() if steps is None or self.isSet(self.epochs) else None
+        return {"epochs": epochs, "max_steps": steps, "validate_every": every}
 
     def _label(self, dataset: DataFrame) -> Column:
         kinds = (types.NumericType, types.BooleanType)
@@ -203,9 +222,12 @@ class TorchEstimator(Estimator[M], Scoring, TrainingParams, ObjectParams, Persis
         if name := value_of(self, "validationIndicatorCol"):
             return _column(dataset, name, (types.BooleanType,), "a boolean").eqNullSafe(True)
         inner = optimizer.optimizer if isinstance(optimizer, BMUF) else optimizer
-        averages = isinstance(inner, NTASGD)
-        if averages or self.getEarlyStopping() is not None:
-            who = "NT-ASGD" if averages else "earlyStopping"
+        needs = {
+            "NT-ASGD": any(isinstance(member, NTASGD) for member in members_of(inner)),
+            "earlyStopping": self.getEarlyStopping() is not None,
+            "validateEvery": self.getValidateEvery() is not None,
+        }
+        if who := next(filter(needs.get, needs), None):
             raise ValueError(f"{who} needs validation rows: set validationIndicatorCol")
         return None
 

@@ -31,6 +31,10 @@ def _plain_dict(value: Any) -> dict[str, Any]:
     return json.loads(json.dumps(value))
 
 
+def _plain_dicts(value: Any) -> list[dict[str, Any]]:
+    return [_plain_dict(item) for item in To.toList(value)]
+
+
 class OptimizerParams(Params):
     optimizer = declare("optimizer", To.toString, f"One of {', '.join(OPTIMIZER_NAMES)}.")
     getOptimizer, setOptimizer = accessors(optimizer)
@@ -46,11 +50,17 @@ class OptimizerParams(Params):
     getEps, setEps = accessors(eps)
     trust = _Option("trust", To.toFloat, "The trust coefficient.")
     getTrust, setTrust = accessors(trust)
+    excludeBiasAndNorm = _Option(
+        "excludeBiasAndNorm", To.toBoolean, "Whether biases and norms skip the ratio and the decay."
+    )
+    getExcludeBiasAndNorm, setExcludeBiasAndNorm = accessors(excludeBiasAndNorm)
     regInsideMoment = _Option(
         "regInsideMoment", To.toBoolean, "Whether to decay weights inside the moment."
     )
     getRegInsideMoment, setRegInsideMoment = accessors(regInsideMoment)
-    nonMonotoneInterval = _Option("nonMonotoneInterval", To.toInt, "The trigger's n, in epochs.")
+    nonMonotoneInterval = _Option(
+        "nonMonotoneInterval", To.toInt, "The trigger's n, in validations."
+    )
     getNonMonotoneInterval, setNonMonotoneInterval = accessors(nonMonotoneInterval)
     innerOptimizer = _Option(
         "innerOptimizer", To.toString, "What steps; sgd if unset.", option="inner"
@@ -80,6 +90,10 @@ class OptimizerParams(Params):
     getKfacUpdateFreq, setKfacUpdateFreq = accessors(kfacUpdateFreq)
     optimizerOptions = declare("optimizerOptions", _plain_dict, "Other options, by Python name.")
     getOptimizerOptions, setOptimizerOptions = accessors(optimizerOptions)
+    optimizerParts = declare(
+        "optimizerParts", _plain_dicts, "More optimizers: dicts of name, parameters and options."
+    )
+    getOptimizerParts, setOptimizerParts = accessors(optimizerParts)
 
     def __init__(self) -> None:
         super().__init__()
@@ -87,6 +101,9 @@ class OptimizerParams(Params):
 
     def _optimization(self, module: nn.Module) -> Optimization:
         options = dict(self.getOptimizerOptions() or {})
+        if "parts" in options:
+            raise ValueError("set the Param optimizerParts, not 'parts' in optimizerOptions")
+        options["parts"] = self.getOptimizerParts() or []
         for param in self.params:
             if isinstance(param, _Option) and (value := value_of(self, param.name)) is not None:
                 if param.option in options:

@@ -22,6 +22,8 @@ class ScoringParams(shared.HasFeaturesCol, shared.HasPredictionCol):
     setPredictionCol = setter(shared.HasPredictionCol.predictionCol)
     inputTransform = declare("inputTransform", _function, "Applied to each batch.")
     getInputTransform, setInputTransform = accessors(inputTransform)
+    padValue = declare("padValue", To.toFloat, "Fills up the shorter feature arrays of a batch.")
+    getPadValue, setPadValue = accessors(padValue)
     precision = declare("precision", To.toString, "bf16 or fp16; the module's own dtype if unset.")
     getPrecision, setPrecision = accessors(precision)
     device = declare("device", To.toString, "cpu or cuda; the task's GPU, if any, when unset.")
@@ -40,6 +42,10 @@ class ScoringParams(shared.HasFeaturesCol, shared.HasPredictionCol):
         for name in params:
             check_name(name, (param.name for param in self.params), "Param")
         return self._set(**params)
+
+    def _pad(self) -> dict[str, float] | None:
+        value = self.getPadValue()
+        return None if value is None else {self.getFeaturesCol(): value}
 
     def _on_invalid(self) -> str:
         require_choice("handleInvalid", self.getHandleInvalid(), ("error", "skip", "keep"))
@@ -61,6 +67,12 @@ class TrainingParams(
     setSeed = setter(shared.HasSeed.seed)
     epochs = declare("epochs", To.toInt, "Passes over the training rows.")
     getEpochs, setEpochs = accessors(epochs)
+    maxSteps = declare(
+        "maxSteps", To.toInt, "The most steps; unless epochs is set, the only limit."
+    )
+    getMaxSteps, setMaxSteps = accessors(maxSteps)
+    validateEvery = declare("validateEvery", To.toInt, "Steps between validations.")
+    getValidateEvery, setValidateEvery = accessors(validateEvery)
     batchSize = declare("batchSize", To.toInt, "Rows in a step, over all workers.")
     getBatchSize, setBatchSize = accessors(batchSize)
     numWorkers = declare("numWorkers", To.toInt, "The cluster's task slots if unset.")
@@ -69,8 +81,12 @@ class TrainingParams(
     getEngine, setEngine = accessors(engine)
     clipGradNorm = declare("clipGradNorm", To.toFloat, "The largest norm of a step's gradient.")
     getClipGradNorm, setClipGradNorm = accessors(clipGradNorm)
-    earlyStopping = declare("earlyStopping", To.toInt, "The patience, in epochs.")
+    earlyStopping = declare("earlyStopping", To.toInt, "The patience, in validations.")
     getEarlyStopping, setEarlyStopping = accessors(earlyStopping)
+    emaDecay = declare("emaDecay", To.toFloat, "The decay of a moving average of the weights.")
+    getEmaDecay, setEmaDecay = accessors(emaDecay)
+    compile = declare("compile", To.toBoolean, "Whether workers train through torch.compile.")
+    getCompile, setCompile = accessors(compile)
     progress = declare("progress", To.toBoolean, "Whether to show the progress of a fit.")
     getProgress, setProgress = accessors(progress)
 

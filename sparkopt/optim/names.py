@@ -6,13 +6,16 @@ their defaults and their types are read from its constructor.
 
 import difflib
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
-from torch.optim import SGD, AdamW, Optimizer
+from torch.optim import SGD, AdamW, Optimizer, SparseAdam
 
 from sparkopt.optim import BMUF, KFAC, LAMB, LARS, NTASGD, NovoGrad
+from sparkopt.optim.several import as_one
 
 
 class Optimization(NamedTuple):
@@ -27,6 +30,25 @@ class Wrapper(NamedTuple):
 
     kind: type[Optimizer]
     build: Callable[[nn.Module, Optimizer, Mapping[str, Any]], Optimization]
+
+
+class _Member(NamedTuple):
+    """One of the optimizers that share a model out. The main one has no patterns."""
+
+    name: str
+    options: dict[str, Any]
+    patterns: Sequence[str] = ()
+
+
+class _Subset(nn.Module):
+    """Some of a model's parameters under their full names, by which `for_module` groups them."""
+
+    def __init__(self, chosen: Mapping[str, nn.Parameter]) -> None:
+        super().__init__()
+        self._chosen = chosen
+
+    def named_parameters(self, *_: Any, **__: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        return iter(self._chosen.items())
 
 
 def _bmuf(model: nn.Module, inner: Optimizer, options: Mapping[str, Any]) -> Optimization:
@@ -44,11 +66,15 @@ OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "lamb": LAMB,
     "novograd": NovoGrad,
     "ntasgd": NTASGD,
+    "sparse_adam": SparseAdam,
 }
+if hasattr(torch.optim, "Muon"):
+    OPTIMIZERS["muon"] = torch.optim.Muon
 WRAPPERS = {"bmuf": Wrapper(BMUF, _bmuf), "kfac": Wrapper(KFAC, _kfac)}
 OPTIMIZER_NAMES = (*OPTIMIZERS, *WRAPPERS)
 
 _NOT_OPTIONS = {"params", "model", "optimizer", "process_group", "buffers", "shared_norm"}
+_TAKES_ONLY = {"muon": "matrices", "sparse_adam": "the weights of embeddings with sparse=True"}
 
 
 def make_optimizer(name: str, model: nn.Module, /, **options: Any) -> Optimization:
@@ -56,19 +82,21 @@ def make_optimizer(name: str, model: nn.Module, /, **options: Any) -> Optimizati
 
     A wrapper goes around the optimizer named by the option `inner`. It takes its own options and
     passes the others on, so `lr` is always the rate of the steps taken.
-    """
-    check_name(name, OPTIMIZER_NAMES, "optimizer")
-    defaults = default_options(name)
-    if name in OPTIMIZERS:
-        _check_options(name, options, defaults)
-        return Optimization(_build(OPTIMIZERS[name], model, options))
 
-    inner_name = options.pop("inner", defaults["inner"])
-    check_name(inner_name, OPTIMIZERS, "inner optimizer")
-    inner_defaults = default_options(inner_name)
-    _check_options(name, options, defaults | inner_defaults)
-    passed_on = {key: options.pop(key) for key in inner_defaults if key in options}
-    return WRAPPERS[name].build(model, _build(OPTIMIZERS[inner_name], model, passed_on), options)
+    The option `parts` lists more optimizers, each a dict of its `name`, its options, and patterns
+    for the names of its `parameters`. The main optimizer gets the parameters that they leave.
+    """
+    members, own_options = _members(name, options)
+    return _assemble(
+        name, model, zip(members, _share_out(model, members), strict=True), own_options
+    )
+
+
+def check_optimizer(name: str, /, **options: Any) -> Optimization:
+    """Find the faults that need no model, by building the optimizer for a stand-in."""
+    members, own_options = _members(name, options)
+    layers = nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in members)
+    return _assemble(name, layers, zip(members, layers, strict=True), own_options)
 
 
 def default_options(name: str) -> dict[str, Any]:
@@ -91,8 +119,98 @@ def check_name(name: object, known: Iterable[str], what: str) -> None:
     raise ValueError(f"unknown {what} {name!r}: choose from {', '.join(choices) or 'none'}")
 
 
-def _build(kind: Callable[..., Optimizer], model: nn.Module, options: dict[str, Any]) -> Optimizer:
-    options = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
+def _members(name: str, options: dict[str, Any]) -> tuple[list[_Member], dict[str, Any]]:
+    """The optimizers that step, with the main one first, and the options of their wrapper."""
+    _check_known(name, OPTIMIZER_NAMES, "optimizer")
+    parts, defaults = options.pop("parts", []), default_options(name)
+    if not isinstance(parts, list | tuple) or not all(isinstance(p, Mapping) for p in parts):
+        raise ValueError(f"the optimizer's parts must be a list of tables, not {parts!r}")
+    inner = name if name in OPTIMIZERS else options.pop("inner", defaults["inner"])
+    _check_known(inner, OPTIMIZERS, "inner optimizer")
+    inner_defaults = default_options(inner)
+    _check_options(name, options, defaults | inner_defaults | {"parts": None})
+    passed_on = {key: options.pop(key) for key in inner_defaults if key in options}
+    return [_Member(inner, passed_on), *(_part(dict(part)) for part in parts)], options
+
+
+def _part(options: dict[str, Any]) -> _Member:
+    name, given = options.pop("name", None), options.pop("parameters", None)
+    patterns = given if isinstance(given, list | tuple) else [given]
+    if name is None or not patterns or not all(isinstance(text, str) for text in patterns):
+        raise ValueError(
+            'each of the optimizer\'s parts needs a name and parameters, as in name = "sgd", '
+            'parameters = "head.*"'
+        )
+    _check_known(name, OPTIMIZERS, "optimizer for a part")
+    _check_options(name, options, default_options(name))
+    return _Member(name, options, patterns)
+
+
+def _check_known(name: object, known: Iterable[str], what: str) -> None:
+    if name == "muon" and name not in OPTIMIZERS:
+        raise ValueError(f"torch {torch.__version__} has no Muon: upgrade it to 2.9 or later")
+    check_name(name, known, what)
+
+
+def _share_out(model: nn.Module, members: list[_Member]) -> list[nn.Module]:
+    """Each member's parameters. One that several parts could take goes to the first."""
+    main, *parts = members
+    if not parts and main.name not in _TAKES_ONLY:
+        return [model]
+    free = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    shares: list[nn.Module] = []
+    for part in parts:
+        offered = _suited(part.name, model, free)
+        chosen: dict[str, nn.Parameter] = {}
+        for pattern in part.patterns:
+            if not (matches := [name for name in offered if fnmatchcase(name, pattern)]):
+                kinds = _TAKES_ONLY.get(part.name)
+                only = f", which takes only {kinds}" if kinds else ""
+                raise ValueError(
+                    f"{pattern!r} matches no parameter for {part.name}{only}: "
+                    f"choose from {_some(offered)}"
+                )
+            chosen |= {name: offered[name] for name in matches}
+        free = {name: param for name, param in free.items() if name not in chosen}
+        shares.append(_Subset(chosen))
+    if not free:
+        raise ValueError(f"no parameter is left for {main.name}: make a part the main optimizer")
+    if unsuited := sorted(free.keys() - _suited(main.name, model, free).keys()):
+        raise ValueError(
+            f"{main.name} takes only {_TAKES_ONLY[main.name]}, and not {_some(unsuited)}: "
+            "make it one of the parts of another optimizer"
+        )
+    return [_Subset(free), *shares]
+
+
+def _suited(name: str, model: nn.Module, free: dict[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+    if name == "sparse_adam":
+        tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        sparse = {table.weight for table in tables if table.sparse}
+        return {key: param for key, param in free.items() if param in sparse}
+    return {key: param for key, param in free.items() if name != "muon" or param.dim() == 2}
+
+
+def _some(names: Iterable[str], most: int = 8) -> str:
+    listed = list(names)
+    return ", ".join(listed[:most]) + ", ..." * (len(listed) > most) or "none"
+
+
+def _assemble(
+    name: str,
+    model: nn.Module,
+    shares: Iterable[tuple[_Member, nn.Module]],
+    own_options: Mapping[str, Any],
+) -> Optimization:
+    optimizer = as_one([_build(member, share) for member, share in shares])
+    if name in WRAPPERS:
+        return WRAPPERS[name].build(model, optimizer, own_options)
+    return Optimization(optimizer)
+
+
+def _build(member: _Member, model: nn.Module) -> Optimizer:
+    kind = OPTIMIZERS[member.name]
+    options = {k: tuple(v) if isinstance(v, list) else v for k, v in member.options.items()}
     if hasattr(kind, "for_module"):  # the class has its own way to group a model's parameters
         return kind.for_module(model, **options)
     return kind(model.parameters(), **options)

@@ -131,6 +131,65 @@ def test_a_single_logit_is_logistic_regression(points):
     assert area == pytest.approx(pairs.double().mean().item())
 
 
+def test_validating_by_steps_needs_validation_rows(points):
+    with pytest.raises(ValueError, match="validateEvery needs validation rows"):
+        TorchClassifier(linear(3), validateEvery=2).fit(points)
+
+
+class Bag(nn.Module):
+    """Once told to compile it doubles its scores, which is cheaper to see than real compiling."""
+
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(5, 3, sparse=True, dtype=torch.float64)
+        self.head, self.factor = linear(3), 1
+
+    def compile(self):
+        self.factor = 2
+
+    def forward(self, tokens):
+        return self.factor * self.head((self.words(tokens) * (tokens != 4)[..., None]).sum(1))
+
+
+@pytest.mark.slow
+def test_a_saved_estimator_pads_averages_and_trains_by_steps_with_two_optimizers(spark, tmp_path):
+    tokens = [[(row + place) % 4 for place in range(1 + row % 3)] for row in range(12)]
+    rows = [(row, own, row % 3, row >= 9) for row, own in enumerate(tokens)]
+    df = spark.createDataFrame(rows, "id long, features array<int>, label int, held_out boolean")
+    df, reference = df.coalesce(1).localCheckpoint(), Bag()
+    estimator = TorchClassifier(
+        reference,
+        optimizer="lars",
+        lr=0.1,
+        excludeBiasAndNorm=True,
+        optimizerParts=[{"name": "sparse_adam", "parameters": "words.*", "lr": 0.05}],
+        padValue=4,
+        maxSteps=5,
+        validateEvery=2,
+        emaDecay=0.5,
+        compile=True,
+        validationIndicatorCol="held_out",
+        **QUICK,
+    )
+    estimator.save(str(tmp_path / "saved"))
+    model = TorchClassifier.load(str(tmp_path / "saved")).fit(df)
+
+    padded = torch.tensor([own + [4] * (3 - len(own)) for own in tokens])
+    lars = LARS.for_module(reference.head, lr=0.1, exclude_bias_and_norm=True)
+    adam = torch.optim.SparseAdam(reference.words.parameters(), lr=0.05)
+    average = {name: value.clone() for name, value in reference.state_dict().items()}
+    for _ in range(5):
+        reference.zero_grad()
+        functional.cross_entropy(2 * reference(padded[:9]), torch.arange(9) % 3).backward()
+        lars.step()
+        adam.step()
+        average = {name: (average[name] + now) / 2 for name, now in reference.state_dict().items()}
+    torch.testing.assert_close(model.module.state_dict(), average)
+    assert [record["step"] for record in model.summary.validations] == [2, 4, 5]
+    scores = column(model.transform(df), "rawPrediction")
+    np.testing.assert_allclose(scores, model.module(padded).detach())
+
+
 def test_a_regressor_takes_integer_labels_a_loss_a_schedule_and_a_transform(points):
     df = points.withColumnRenamed("label", "y.true").withColumn("y.true", sql.col("id"))
     target, reference = torch.arange(48.0).double()[:, None], linear(1)

@@ -39,7 +39,8 @@ def test_params_reach_the_optimizer(kind, params, options):
 
 @pytest.mark.parametrize(("name", "kind"), OPTIMIZERS.items())
 def test_every_row_of_the_table_of_names_is_offered(name, kind):
-    optimizer, _ = optimization(optimizer=name, lr=0.25)
+    table = nn.Embedding(3, 2, sparse=True)  # which every optimizer takes
+    optimizer, _ = TorchClassifier(optimizer=name, lr=0.25)._optimization(table)
     assert (type(optimizer), optimizer.defaults["lr"]) == (kind, 0.25)
     estimator = TorchClassifier()
     assert name in estimator.explainParam("optimizer")
@@ -59,6 +60,11 @@ def test_params_reach_bmuf_and_its_inner_optimizer():
     assert type(bmuf) is BMUF and bmuf.param_groups[0]["trust"] == 0.5
     found = (bmuf.clock.sync_iter, bmuf.block_momentum, bmuf.block_lr, bmuf.variant)
     assert found == (7, 0.25, 0.75, "classic")
+
+
+def test_max_steps_is_limited_only_by_epochs_that_were_set():
+    assert TorchClassifier(maxSteps=5)._length()["epochs"] is None
+    assert TorchClassifier(maxSteps=5, epochs=1)._length()["epochs"] == 1
 
 
 def test_params_reach_kfac():
@@ -96,6 +102,10 @@ def test_every_param_has_a_getter_and_a_setter(kind):
         ({"lr": 0.1, "optimizerOptions": {"lr": 0.2}}, "set twice"),
         ({"trainerOptions": {"batch_size": 8}}, "set the Param batchSize"),
         ({"trainerOptions": {"time_out": 8}}, "did you mean 'timeout'"),
+        ({"trainerOptions": {"max_steps": 8}}, "set the Param maxSteps"),
+        ({"optimizerOptions": {"parts": []}}, "set the Param optimizerParts"),
+        ({"maxSteps": 0}, "maxSteps must be"),
+        ({"excludeBiasAndNorm": True}, "adamw option 'exclude_bias_and_norm'"),
         ({"handleInvalid": "drop"}, "handleInvalid must be one of"),
     ],
 )
