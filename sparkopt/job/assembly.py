@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
+import math
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -16,11 +17,14 @@ from sparkopt.job import objectives, plan
 from sparkopt.job.config import Config, EarlyStoppingConfig, OutputConfig
 from sparkopt.job.models import resolve_model
 from sparkopt.job.schedules import make_scheduler
+from sparkopt.job.stored import StoredModel
 from sparkopt.job.user_code import load_function
 from sparkopt.optim import KFAC, KFACScheduler
-from sparkopt.optim.names import check_name, make_optimizer
+from sparkopt.optim.names import check_name, check_optimizer, make_optimizer
+from sparkopt.tables.names import match_column
 from sparkopt.tables.preparation.split import Examples
-from sparkopt.tables.preparation.target import Target
+
+_ARGUMENTS_OF_FIT = ("epochs", "max_steps", "validate_every")
 
 
 def check_config(config: Config) -> None:
@@ -30,8 +34,16 @@ def check_config(config: Config) -> None:
     is_language = config.data.task == "language"
     if ":" not in model and (model == "lstm") != is_language:
         raise ValueError('model "lstm" and data.task = "language" go together: set both or neither')
+    needs = {
+        'data.task = "custom"': config.data.task == "custom",
+        'trainer.loss = "model"': config.has_own_loss,
+        "trainer.pad": bool(config.trainer.pad),
+        "a run on unprepared columns": not config.prepares,
+    }
+    if ":" not in model and (who := next(filter(needs.get, needs), None)):
+        raise ValueError(f"{who} needs your own model: set model.name=module:function")
     name, options = plan.optimizer_of(config)
-    _, preconditioner = make_optimizer(name, nn.Linear(1, 1), **options)
+    _, preconditioner = check_optimizer(name, **options)
     _kfac_schedulers(config, preconditioner)
     _user_functions(config)
     for package in ("tensorboard", "mlflow"):
@@ -43,18 +55,22 @@ def trainer_arguments(
     config: Config,
     model: nn.Module,
     examples: Examples,
-    target: Target | None,
+    stored: StoredModel,
     callbacks: list[Callback],
 ) -> dict[str, Any]:
     """Turn a completed config into keyword arguments for `Trainer`.
 
-    A language model has no `target`. The `callbacks` run after those that the config names.
+    The `callbacks` run after those that the config names.
     """
     trainer = config.trainer
     arguments = {key: value for key, value in vars(trainer).items() if value is not None}
-    del arguments["epochs"]
+    for key in _ARGUMENTS_OF_FIT:
+        arguments.pop(key, None)
     arguments |= {"loss": objectives.cross_entropy, "metrics": {}}
-    if target is not None and target.task == "regression":
+    target = stored.table.target if stored.table else None
+    if config.has_own_loss:
+        arguments["loss"] = None
+    elif target is not None and target.task == "regression":
         arguments["loss"] = objectives.squared_error
         arguments["metrics"]["mse"] = partial(objectives.squared_error, scale=target.scale)
     functions = _user_functions(config)
@@ -67,15 +83,28 @@ def trainer_arguments(
     name, options = plan.optimizer_of(config)
     optimizer, preconditioner = make_optimizer(name, model, **options)
     rate = partial(make_scheduler, config.schedule, trainer.scheduler_interval)
+    if trainer.max_steps and trainer.batch_size:
+        rate = partial(rate, epoch_length=math.ceil(examples.training_rows / trainer.batch_size))
     return arguments | {
         "model": model,
         "optimizer": optimizer,
         "preconditioner": preconditioner,
         "scheduler": [rate, *_kfac_schedulers(config, preconditioner)],
-        "features": examples.features,
+        "features": stored.as_features(examples.features),
+        "pad": padding(config, examples) or None,
         "label": examples.label,
         "weight": examples.weight,
     }
+
+
+def fit_arguments(config: Config) -> dict[str, Any]:
+    return {key: getattr(config.trainer, key) for key in _ARGUMENTS_OF_FIT}
+
+
+def padding(config: Config, examples: Examples) -> dict[str, float]:
+    """`trainer.pad`, with the columns spelt as the rows have them."""
+    columns = [*examples.features, *filter(None, [examples.label])]
+    return {match_column(name, columns): value for name, value in config.trainer.pad.items()}
 
 
 def trackers(output: OutputConfig, log_dir: str) -> list[Callback]:
@@ -90,7 +119,8 @@ def trackers(output: OutputConfig, log_dir: str) -> list[Callback]:
 
 def _user_functions(config: Config) -> dict[str, Any]:
     trainer = config.trainer
-    single = {"loss": trainer.loss, "transform": trainer.transform}
+    loss = None if config.has_own_loss else trainer.loss
+    single = {"loss": loss, "transform": trainer.transform, "collate_fn": trainer.collate_fn}
     return {
         **{key: load_function(name, f"trainer.{key}") for key, name in single.items() if name},
         "metrics": {

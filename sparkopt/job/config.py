@@ -8,6 +8,16 @@ from typing import Any, Literal
 from sparkopt.tables import ReadOptions
 from sparkopt.tables.preparation.options import DataConfig, TextConfig, check_positive
 
+OWN_LOSS = "model"  # as trainer.loss, it means that the model returns its own
+_KEYS_OF_PREPARATION = (
+    "categorical",
+    "numeric",
+    "fill",
+    "standardize",
+    "flag_missing",
+    "log_scale",
+)
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -26,12 +36,17 @@ class ScheduleConfig:
     name: Literal["constant", "cosine", "poly"] | None = None
     warmup_epochs: float = 0.0
     power: float | None = None
+    warmup_steps: int | None = None
     kfac: dict[str, Any] = field(default_factory=dict)  # KFACScheduler's arguments
 
     def __post_init__(self) -> None:
         if not self.warmup_epochs >= 0:
             raise ValueError(f"schedule.warmup_epochs must be 0 or more, not {self.warmup_epochs}")
-        check_positive(self, "schedule", "power")
+        check_positive(self, "schedule", "power", "warmup_steps")
+        if self.warmup_epochs and self.warmup_steps:
+            raise ValueError(
+                "the warm-up is set twice: keep schedule.warmup_epochs or warmup_steps"
+            )
         if self.power is not None and self.name != "poly":
             raise ValueError('schedule.power needs schedule.name = "poly"')
 
@@ -49,6 +64,8 @@ class TrainerConfig:
     """`Trainer`'s arguments. A callable is named as "module:function"."""
 
     epochs: int | None = None
+    max_steps: int | None = None
+    validate_every: int | None = None
     batch_size: int | None = None
     engine: Literal["rdd", "barrier"] | None = None
     num_workers: int | None = None
@@ -56,6 +73,8 @@ class TrainerConfig:
     seed: int = 0
     loss: str | None = None
     transform: str | None = None
+    pad: dict[str, int | float] = field(default_factory=dict)
+    collate_fn: str | None = None
     metrics: dict[str, str] = field(default_factory=dict)
     callbacks: tuple[str, ...] = ()
     scheduler_interval: Literal["step", "epoch"] = "step"
@@ -65,6 +84,8 @@ class TrainerConfig:
     precision: Literal["bf16", "fp16"] | None = None
     micro_batch_size: int | None = None
     early_stopping: int | EarlyStoppingConfig | None = None
+    ema_decay: float | None = None
+    compile: bool = False
     checkpoint_dir: str | None = None
     checkpoint_interval: float | None = None
     keep_checkpoints: int | None = None
@@ -78,6 +99,11 @@ class TrainerConfig:
 
     def __post_init__(self) -> None:
         check_positive(self, "trainer", "epochs", "batch_size", "num_workers", "min_workers")
+        check_positive(self, "trainer", "max_steps", "validate_every")
+        if self.ema_decay is not None and not 0 <= self.ema_decay < 1:
+            raise ValueError(f"trainer.ema_decay must be from 0 to below 1, not {self.ema_decay}")
+        if self.pad and self.collate_fn:
+            raise ValueError("a trainer.collate_fn does its own padding: remove trainer.pad")
 
 
 @dataclass(frozen=True)
@@ -108,11 +134,30 @@ class Config:
             raise ValueError(f"{unused[0]} has no meaning for a language model: remove it")
         if self.schedule.kfac and self.optimizer.name != "kfac":
             raise ValueError('the [schedule.kfac] table needs optimizer.name = "kfac"')
+        if self.schedule.warmup_steps and self.trainer.scheduler_interval == "epoch":
+            raise ValueError('schedule.warmup_steps needs trainer.scheduler_interval = "step"')
+        if self.trainer.pad and self.prepares:
+            raise ValueError("trainer.pad takes the columns as they are: remove data.prepare")
+        unused = [key for key in changed_keys(self.data) if key in _KEYS_OF_PREPARATION]
+        if unused and not self.prepares:
+            raise ValueError(f"data.{unused[0]} has no meaning for unprepared columns: remove it")
+
+    @property
+    def prepares(self) -> bool:
+        """Whether the job turns the feature columns into one array of numbers."""
+        takes_raw = self.trainer.pad or self.trainer.collate_fn
+        return not takes_raw if self.data.prepare is None else self.data.prepare
+
+    @property
+    def has_own_loss(self) -> bool:
+        loss = self.trainer.loss
+        return loss == OWN_LOSS or (loss is None and self.data.task == "custom")
 
     def _keys_for_tables(self) -> list[str]:
         for_text = {"path", "validation", "validation_fraction", "task"}
         data = [f"data.{key}" for key in changed_keys(self.data) if key not in for_text]
-        return data + [f"read.{key}" for key in changed_keys(self.read)]
+        trainer = [f"trainer.{key}" for key in ("pad", "collate_fn") if getattr(self.trainer, key)]
+        return data + trainer + [f"read.{key}" for key in changed_keys(self.read)]
 
 
 @dataclass(frozen=True)

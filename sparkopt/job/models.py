@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, get_type_hints
@@ -12,6 +12,7 @@ from typing import Any, get_type_hints
 import torch
 from torch import Tensor, nn
 
+from sparkopt.job.objectives import scores_in
 from sparkopt.job.user_code import load_function
 from sparkopt.optim.names import check_name
 
@@ -95,7 +96,21 @@ class NextWord(nn.Module):
         self.language_model = language_model
 
     def forward(self, words: Tensor) -> Tensor:
-        return self.language_model(words)[:, :, -1]
+        return scores_in(self.language_model(words))[:, :, -1]
+
+
+class Scores(nn.Module):
+    """Keeps what a model says about each row: its `logits` if it has them, and never its loss."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        output = scores_in(self.model(*inputs, **keywords))
+        if isinstance(output, Mapping):
+            return {name: value for name, value in output.items() if name != "loss"}
+        return output
 
 
 _BUILT_IN: dict[str, type[nn.Module]] = {"mlp": MLP, "cnn": CNN, "lstm": WordLSTM}
@@ -107,14 +122,16 @@ class Architecture:
 
     name: str
     options: dict[str, Any]
-    input_shape: tuple[int, ...] | None  # of one row; None for bytes that a transform decodes
-    outputs: int
+    input_shape: tuple[int, ...] | None  # of one row; None for bytes and for unprepared columns
+    outputs: int | None  # None for a custom task
 
     def build(self, seed: int = 0) -> nn.Module:
         factory, options = resolve_model(self.name, self.options)
         wanted = [key for key in _FROM_DATA if key in inspect.signature(factory).parameters]
         if self.input_shape is None and self.name in _BUILT_IN:
             raise ValueError("a binary column needs your own model: set model.name=module:function")
+        if self.outputs is None and "outputs" in wanted:
+            raise ValueError(f"a custom task has no `outputs` for {self.name}: rename the argument")
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             model = factory(**{key: getattr(self, key) for key in wanted}, **options)

@@ -21,7 +21,7 @@ TENSORBOARD = "tensorboard"
 _UNFINISHED = "unfinished"
 _RUN_MARK = "_sparkopt_run"
 _PREDICTIONS_MARK = "_sparkopt_predictions"  # Parquet readers skip names with this first character
-_SUMMARY, _METRICS, _CURVES = "summary.json", "metrics.jsonl", "curves.png"
+_SUMMARY, _CURVES = "summary.json", "curves.png"
 
 
 class RunFolder:
@@ -45,10 +45,14 @@ class RunFolder:
             self.folder.delete(TENSORBOARD)
 
     def write(self, model: dict[str, bytes], result: FitResult, summary: dict[str, Any]) -> None:
-        history = "".join(json.dumps(record) + "\n" for record in result.history)
+        logs = {
+            "metrics.jsonl": _json_lines(result.history),
+            "validations.jsonl": _json_lines(result.validations),
+            "steps.jsonl": _json_lines(result.steps),
+        }
         for name in (_SUMMARY, _CURVES):
             self.folder.delete(name)
-        for name, content in {**model, _METRICS: history.encode()}.items():
+        for name, content in (model | logs).items():
             self.folder.write(name, content)
         if importlib.util.find_spec("matplotlib"):
             with tempfile.TemporaryDirectory() as scratch:
@@ -92,6 +96,10 @@ def write_predictions(scored: DataFrame, folder: Folder) -> None:
     is_ours = _PREDICTIONS_MARK in folder.names()
     scored.write.parquet(folder.uri, mode="overwrite" if is_ours else "error")
     folder.write(_PREDICTIONS_MARK, b"")
+
+
+def _json_lines(records: list[dict[str, Any]]) -> bytes:
+    return "".join(json.dumps(record) + "\n" for record in records).encode()
 
 
 def _names_if_ours(folder: Folder, mark: str) -> list[str]:

@@ -52,6 +52,8 @@ def data_options(config: Config) -> DataConfig:
     data = config.data
     if data.task == "language":
         return data
+    if not config.prepares:
+        return replace(data, prepare=False)
     extras = model_name(config) == "mlp" and config.trainer.transform is None and data.standardize
     return replace(
         data,
@@ -80,8 +82,9 @@ def complete(config: Config, rows: int, cluster: Cluster) -> Config:
         "rdd" if cluster.obstacle_to_barrier or name == "bmuf" else "barrier"
     )
     batch_size = trainer.batch_size or _batch_size(rows)
-    steps_per_epoch = math.ceil(rows / batch_size)
-    epochs = trainer.epochs or min(30, max(10, math.ceil(_FEWEST_STEPS / steps_per_epoch)))
+    epochs = trainer.epochs
+    if epochs is None and trainer.max_steps is None:
+        epochs = min(30, max(10, math.ceil(_FEWEST_STEPS / math.ceil(rows / batch_size))))
 
     workers = math.ceil(rows / _ROWS_PER_WORKER)
     if engine == "rdd" and config.optimizer.name is None:
@@ -108,6 +111,8 @@ def complete(config: Config, rows: int, cluster: Cluster) -> Config:
 
 def describe(given: Config, planned: Config, cluster: Cluster) -> list[str]:
     trainer = planned.trainer
+    lengths = {key: getattr(trainer, key) for key in ("epochs", "max_steps", "validate_every")}
+    length = ", ".join(f"{key}={count}" for key, count in lengths.items() if count)
     because = ""
     if given.trainer.engine is None and cluster.obstacle_to_barrier:
         because = f" ({cluster.obstacle_to_barrier})"
@@ -115,7 +120,7 @@ def describe(given: Config, planned: Config, cluster: Cluster) -> list[str]:
         f"Model: {_as_call(planned.model)}",
         f"Optimizer: {_as_call(planned.optimizer)}, {planned.schedule.name} schedule",
         f"Run: engine={trainer.engine}{because}, num_workers={trainer.num_workers}, "
-        f"batch_size={trainer.batch_size}, epochs={trainer.epochs}",
+        f"batch_size={trainer.batch_size}, {length}",
     ]
 
 

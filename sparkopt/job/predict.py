@@ -13,16 +13,16 @@ from torch import nn
 
 import sparkopt
 from sparkopt.checkpoint.storage import Folder, local_path
+from sparkopt.data.selection import Features
 from sparkopt.job.console import read_source, say
-from sparkopt.job.models import NextWord
+from sparkopt.job.models import NextWord, Scores
 from sparkopt.job.output import check_predictions_folder, write_predictions
 from sparkopt.job.session import spark_session
-from sparkopt.job.stored import load_model
+from sparkopt.job.stored import StoredModel, load_model
 from sparkopt.job.user_code import load_function
 from sparkopt.tables import ReadOptions
 from sparkopt.tables.names import counted
 from sparkopt.tables.preparation.columns import quoted, unused_name
-from sparkopt.tables.preparation.table import TablePreparation
 from sparkopt.tables.preparation.target import add_likeliest
 from sparkopt.tables.preparation.text import TextPreparation
 
@@ -37,9 +37,11 @@ class Scoring:
     precision: str | None = None
     device: str | None = None
     transform: Callable[..., Any] | None = None
+    pad: dict[str, float] | None = None
+    collate_fn: Callable[..., Any] | None = None
 
     def add_scores(
-        self, model: nn.Module, rows: DataFrame, features: str | list[str], output: str
+        self, model: nn.Module, rows: DataFrame, features: Features, output: str
     ) -> DataFrame:
         return sparkopt.predict(
             model,
@@ -51,6 +53,8 @@ class Scoring:
             precision=self.precision,
             device=self.device,
             transform=self.transform,
+            pad=self.pad,
+            collate_fn=self.collate_fn,
         )
 
 
@@ -69,15 +73,17 @@ def predict(
     folder = Folder(output)
     check_predictions_folder(folder, overwrite=overwrite)
     _check_apart(data, output)
-    if stored.transform:
-        transform = load_function(stored.transform, "the model's transform")
-        scoring = replace(scoring, transform=transform)
+    named = {"transform": stored.transform, "collate_fn": stored.collate_fn}
+    functions: dict[str, Any] = {
+        key: load_function(name, f"the model's {key}") for key, name in named.items() if name
+    }
+    scoring = replace(scoring, pad=stored.pad or None, **functions)
     with spark_session() as spark:
         if stored.text:
             scored = score_lines(spark.read.text(data), stored.text, model, scoring)
         elif stored.table:
             frame = read_source(spark, data, read, stored.column_types, stored.conventions).frame
-            scored = score_table(frame, stored.table, model, scoring)
+            scored = score_table(frame, stored, model, scoring)
             say(*stored.table.describe_unseen(frame))
         write_predictions(scored, folder)
         written = spark.read.parquet(output)
@@ -88,17 +94,24 @@ def predict(
 
 
 def score_table(
-    frame: DataFrame, preparation: TablePreparation, model: nn.Module, scoring: Scoring
+    frame: DataFrame, stored: StoredModel, model: nn.Module, scoring: Scoring
 ) -> DataFrame:
     """Add the prediction for each row, and for classes its probability."""
-    column = scoring.column
+    column, preparation = scoring.column, stored.table
+    assert preparation is not None
     added = [column, f"{column}_probability"]
     if any(unused_name(name, frame.columns) != name for name in added):
         raise ValueError(f"the data already has a column {column!r}: name another with --column")
-    prepared, features = preparation.add_features(frame)
-    scores = unused_name("scores", [*prepared.columns, column])
-    scored = scoring.add_scores(model, prepared, features, scores)
-    decoded = preparation.target.decode(scored, scores, column)
+    prepared, found = preparation.add_features(frame)
+    inputs = list(stored.inputs) or found
+    scores = unused_name("scores", [*prepared.columns, *inputs, column])
+    scored = scoring.add_scores(
+        Scores(model), _swap_names(prepared, found, inputs), stored.as_features(inputs), scores
+    ).toDF(*prepared.columns, scores)
+    if preparation.target:
+        decoded = preparation.target.decode(scored, scores, column)
+    else:
+        decoded = scored.withColumnRenamed(scores, column)
     kept = [*frame.columns, *(name for name in added if name in decoded.columns)]
     return decoded.select(*map(quoted, kept))
 
@@ -113,6 +126,13 @@ def score_lines(
     prompts, scores = preparation.prompts(lines), unused_name("scores", [column])
     scored = scoring.add_scores(NextWord(model), prompts, "numbers", scores).drop("numbers")
     return add_likeliest(scored, scores, preparation.vocabulary, column).drop(scores)
+
+
+def _swap_names(rows: DataFrame, found: list[str], wanted: list[str]) -> DataFrame:
+    """`collate_fn` knows the prepared column by a name that this file may use for another."""
+    pairs = list(zip(found, wanted, strict=True))
+    swapped = {new.casefold(): old for old, new in pairs} | {a.casefold(): b for a, b in pairs}
+    return rows.toDF(*(swapped.get(name.casefold(), name) for name in rows.columns))
 
 
 def _check_apart(data: str, output: str) -> None:

@@ -26,17 +26,19 @@ class Saver(Callback):
         run: RunFolder,
         stored: StoredModel,
         model: nn.Module,
-        summarize: Callable[[FitResult], dict[str, Any]],
+        summarize: Callable[[RunInfo, FitResult], dict[str, Any]],
     ) -> None:
         self._run, self._stored, self._model, self._summarize = run, stored, model, summarize
-        self._started = self._saved = False
+        self._started: RunInfo | None = None
+        self._saved = False
         self.summary: dict[str, Any] = {}
 
     def on_fit_start(self, run: RunInfo) -> None:
-        self._started = True
+        self._started = run
 
     def on_fit_end(self, result: FitResult) -> None:
-        self.summary = self._summarize(result)
+        assert self._started is not None
+        self.summary = self._summarize(self._started, result)
         self._run.write(self._stored.files(self._model), result, self.summary)
         self._saved = True
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from sparkopt import __version__
 from sparkopt.checkpoint.storage import Folder
+from sparkopt.data.selection import Features
 from sparkopt.errors import DataError
 from sparkopt.job.models import Architecture
 from sparkopt.job.parsing import convert
@@ -19,8 +20,8 @@ from sparkopt.tables.preparation.table import TablePreparation
 from sparkopt.tables.preparation.text import TextPreparation
 from sparkopt.tables.reading.conventions import Conventions
 
-# Format 2 adds `conventions`, `match_spellings`, `log_unit` and two parts of a number. The defaults
-# of these fields are what format 1 means.
+# Format 2 adds the fields from `conventions` on, `match_spellings`, `log_unit`, two parts of a
+# number, raw features and tables with no target. The fields' defaults are what format 1 means.
 FORMAT_VERSION = 2
 _DESCRIPTION, _WEIGHTS = "model.json", "model.safetensors"
 
@@ -35,6 +36,16 @@ class StoredModel:
     column_types: dict[str, str] = field(default_factory=dict)
     transform: str | None = None
     conventions: Conventions = field(default_factory=Conventions)
+    pad: dict[str, int | float] = field(default_factory=dict)  # of the features only
+    collate_fn: str | None = None
+    inputs: tuple[str, ...] = ()  # the names under which `collate_fn` got the features
+
+    def as_features(self, columns: list[str]) -> Features:
+        """The model's input columns, as `Trainer` and `predict` take them."""
+        if self.collate_fn or not (self.table and self.table.is_raw):
+            return columns
+        names = [feature.name for feature in self.table.features]  # as they were spelt in training
+        return names[0] if len(names) == 1 else {name: name for name in names}
 
     def files(self, model: nn.Module) -> dict[str, bytes]:
         versions = {"format_version": FORMAT_VERSION, "sparkopt_version": __version__}

@@ -38,6 +38,7 @@ def test_settings_override_the_file_in_order(tmp_path):
         ("trainer.timeout=60", 60.0),
         ("trainer.early_stopping=3", 3),
         ("trainer.early_stopping.patience=3", EarlyStoppingConfig(3)),
+        ("trainer.pad.tokens=-100", {"tokens": -100}),
         ("read.separator=,", ","),
         ("read.types.a.b=string", {"a.b": "string"}),
         ('read.types."zip code"=string', {"zip code": "string"}),
@@ -75,6 +76,21 @@ def test_a_setting_reads_as_the_type_of_its_key(setting, expected):
         ("model.hidden=[3,0]", "must be above 0"),
         ("model.name=lstm", "go together"),
         ("model.name=no_such_module:build", "no module 'no_such_module'"),
+        ("trainer.max_steps=0", "trainer.max_steps must be above 0"),
+        ("trainer.ema_decay=1", "trainer.ema_decay must be from 0"),
+        ("trainer.pad.tokens=x", "trainer.pad.tokens must be a"),
+        ("trainer.pad.tokens=0", "trainer.pad needs your own model"),
+        ("trainer.pad.tokens=0 trainer.collate_fn=a:b", "does its own padding"),
+        ("trainer.pad.tokens=0 data.prepare=true", "remove data.prepare"),
+        ("trainer.collate_fn=a:b data.numeric=x", "data.numeric has no meaning"),
+        ("trainer.loss=model", "needs your own model"),
+        ("data.task=custom", "needs your own model"),
+        ("data.prepare=false", "needs your own model"),
+        ("data.task=language data.path=a.txt trainer.pad.x=0", "trainer.pad has no meaning"),
+        ("schedule.warmup_steps=5 schedule.warmup_epochs=1", "set twice"),
+        ("schedule.warmup_steps=5 trainer.scheduler_interval=epoch", "warmup_steps needs"),
+        ("optimizer.parts=[{name='sgd',parameters='*',lr=-1}]", "Invalid learning rate"),
+        ("optimizer.part=[]", "did you mean 'parts'"),
         ("text.sequence_length=5", 'needs data.task = "language"'),
         ("data.task=language", "name a file with --data"),
         ("data.task=language data.path=a.txt data.label=x", "data.label has no meaning"),
@@ -99,7 +115,8 @@ def test_every_trainer_argument_is_reachable():
     other_tables = {"model", "optimizer", "preconditioner", "scheduler"}
     from_data = {"features", "label", "weight"}
     arguments = set(inspect.signature(Trainer).parameters) - other_tables - from_data
-    assert arguments | {"epochs"} == {field.name for field in fields(TrainerConfig)}
+    arguments |= set(inspect.signature(Trainer.fit).parameters) - {"self", "df", "validation"}
+    assert arguments == {field.name for field in fields(TrainerConfig)}
 
 
 @pytest.mark.parametrize("name", ["lars", "bmuf", "kfac", "novograd", "ntasgd"])

@@ -18,6 +18,7 @@ NO_BARRIER = Cluster(8, "dynamic allocation")
         ("", 300, NO_BARRIER, ("rdd", "bmuf", 1, 32, 30)),
         ("", 26_000, Cluster(8), ("barrier", "adamw", 2, 256, 10)),
         ("", 10**8, NO_BARRIER, ("rdd", "bmuf", 8, 8192, 10)),
+        ("trainer.max_steps=9000", 300, Cluster(8), ("barrier", "adamw", 2, 32, None)),
         ("trainer.engine=rdd", 300, Cluster(8), ("rdd", "bmuf", 1, 32, 30)),
         ("optimizer.name=lars trainer.epochs=2", 300, NO_BARRIER, ("rdd", "lars", 2, 32, 2)),
         ("optimizer.name=bmuf trainer.num_workers=5", 9, Cluster(8), ("rdd", "bmuf", 5, 8, 30)),
@@ -35,6 +36,7 @@ def test_open_choices_follow_the_rows_and_the_cluster(settings, rows, cluster, e
     [
         (ScheduleConfig("constant", warmup_epochs=1), "step", [0.5, 1, 1, 1, 1, 1]),
         (ScheduleConfig("poly", 1, power=2), "step", [0.5, 1, 1, 9 / 16, 1 / 4, 1 / 16]),
+        (ScheduleConfig("constant", warmup_steps=4), "step", [0.25, 0.5, 0.75, 1, 1]),
         (ScheduleConfig("cosine"), "epoch", [1, 0.75, 0.25, 0, 0]),
     ],
 )

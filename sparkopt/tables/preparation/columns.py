@@ -11,7 +11,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-Kind = Literal["number", "category", "date", "array", "bytes"]
+Kind = Literal["number", "category", "date", "array", "bytes", "raw"]
 
 _DAY = 86_400
 _CYCLES = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
@@ -67,6 +67,8 @@ def can_read_as(kind: Kind, data_type: T.DataType) -> bool:
     natural = kind_of(data_type)
     if kind == "category":
         return natural not in ("array", None)
+    if kind == "raw":
+        return True
     return natural == kind or (kind == "date" and isinstance(data_type, T.NullType))
 
 

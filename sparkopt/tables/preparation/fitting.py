@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
+from pyspark.sql import types as T
 
 from sparkopt.errors import DataError
 from sparkopt.tables.names import counted, listed, match_column
@@ -35,7 +36,13 @@ from sparkopt.tables.preparation.split import (
 )
 from sparkopt.tables.preparation.statistics import fit_statistics
 from sparkopt.tables.preparation.table import IS_MISSING, TablePreparation, read_column
-from sparkopt.tables.preparation.target import LABEL, LabelSummary, choose_target, summarize_label
+from sparkopt.tables.preparation.target import (
+    LABEL,
+    Choice,
+    LabelSummary,
+    choose_target,
+    summarize_label,
+)
 
 _WEIGHT = "w"
 
@@ -45,15 +52,24 @@ class _Roles:
     """Which column is the label, which is the weight, and which may become features."""
 
     columns: Columns
-    label: str
+    label: str | None
     weight: str | None
     candidates: list[Candidate]
+    encodes_label: bool
+
+    @property
+    def label_type(self) -> T.DataType:
+        """NullType for a label that is not looked into."""
+        return self.columns[self.label][1] if self.label and self.encodes_label else T.NullType()
 
     def select(self, frame: DataFrame) -> DataFrame:
         """The columns in use, in canonical form and under plain names."""
         columns = flat_columns(frame)
         values = [read_column(columns, c.name, c.kind).alias(c.alias) for c in self.candidates]
-        values.append(read_column(columns, self.label, "category").alias(LABEL))
+        label = F.lit(True)  # with no label column, no row is left out for the lack of one
+        if self.label:
+            label = read_column(columns, self.label, "category" if self.encodes_label else "raw")
+        values.append(label.alias(LABEL))
         if self.weight:
             values.append(read_column(columns, self.weight, "number").alias(_WEIGHT))
         return frame.select(*values)
@@ -88,7 +104,7 @@ def prepare_table(
     held_out = None if validation is None else roles.select(validation)
     rows = mark_training(roles.select(frame), held_out, data, seed)
     # Arrays alone need no statistics, so they are read too seldom to be worth caching.
-    if any(candidate.kind not in ("array", "bytes") for candidate in roles.candidates):
+    if any(candidate.kind not in ("array", "bytes", "raw") for candidate in roles.candidates):
         rows.persist()
     try:
         marked, totals = rows, _totals(rows, roles)
@@ -109,11 +125,11 @@ def _assign_roles(frame: DataFrame, data: DataConfig, has_transform: bool) -> _R
     columns = flat_columns(frame)
     label = find_label(columns, data)
     weight = match_column(data.weight, list(columns)) if data.weight else None
-    if weight == label:
+    if weight and weight == label:
         raise ValueError(f"{label!r} cannot be both the label and the weight: keep one role")
-    reserved = [label, weight] if weight else [label]
+    reserved = [name for name in (label, weight) if name]
     candidates = find_candidates(columns, reserved, data, has_transform=has_transform)
-    return _Roles(columns, label, weight, candidates)
+    return _Roles(columns, label, weight, candidates, encodes_label=data.task != "custom")
 
 
 def _fit(
@@ -127,8 +143,7 @@ def _fit(
         notes.append(f"Left out {counted(unlabelled, 'row')} whose {roles.label!r} is missing")
 
     rows = rows.where(F.col(LABEL).isNotNull())
-    label_type = roles.columns[roles.label][1]
-    target, target_notes, respelt = choose_target(rows, roles.label, label_type, totals.label, data)
+    target, target_notes, respelt = _choose_target(rows, totals, roles, data)
     if respelt:
         rows = rows.replace([*respelt], [*respelt.values()], [LABEL])
     _check_shapes(totals, roles.candidates)
@@ -153,17 +168,25 @@ def _fit(
     )
 
 
+def _choose_target(rows: DataFrame, totals: _Totals, roles: _Roles, data: DataConfig) -> Choice:
+    if roles.label and roles.encodes_label:
+        return choose_target(rows, roles.label, roles.label_type, totals.label, data)
+    label = f"the label {roles.label!r} as it is" if roles.label else "no label"
+    return Choice(None, [f"Task: your own, with {label}"], {})
+
+
 def _totals(rows: DataFrame, roles: _Roles) -> _Totals:
     """Count the rows, summarize the label and find the usual shape of each array, in one job."""
     shapes = {}
     for candidate in roles.candidates:
-        if lengths := axis_lengths(F.col(candidate.alias), roles.columns[candidate.name][1]):
+        if candidate.kind == "array":
+            lengths = axis_lengths(F.col(candidate.alias), roles.columns[candidate.name][1])
             shapes[candidate.alias] = F.array(*(F.percentile_approx(n, 0.5) for n in lengths))
     count, distinct, training, label, *found = rows.agg(
         F.count("*"),
         F.approx_count_distinct(F.xxhash64(*content_of(rows))),
         F.count_if(F.col(IS_TRAINING) & F.col(LABEL).isNotNull()),
-        summarize_label(roles.columns[roles.label][1]),
+        summarize_label(roles.label_type),
         *shapes.values(),
     ).collect()[0]
     by_alias = dict(zip(shapes, map(tuple, found), strict=True))
@@ -203,13 +226,16 @@ def _encode(
     by_alias = tuple(
         replace(f, name=c.alias) for f, c in zip(preparation.features, kept, strict=True)
     )
-    rows = preparation.target.encode(rows)
+    if preparation.target:
+        rows = preparation.target.encode(rows)
     rows, aliases = replace(preparation, features=by_alias).encode(
         rows, [F.col(c.alias) for c in kept]
     )
     names = {candidate.alias: candidate.name for candidate in kept}
     inputs = [names.get(alias) or unused_name("features", roles.columns) for alias in aliases]
-    renamed = dict(zip(aliases, inputs, strict=True)) | {LABEL: roles.label}
+    renamed = dict(zip(aliases, inputs, strict=True))
+    if roles.label:
+        renamed[LABEL] = roles.label
     if roles.weight:
         renamed[_WEIGHT] = roles.weight
     training, validation = (
@@ -231,6 +257,7 @@ def _describe(
         "date": "Dates, as the time and its place in the year, week and day",
         "array": "Arrays, as they are",
         "bytes": "Bytes, for the transform",
+        "raw": "Columns, as they are",
     }
     groups = {
         heading: [f.name for f in preparation.features if f.kind == kind]

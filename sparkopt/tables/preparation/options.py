@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Task = Literal["classification", "regression", "language"]
+Task = Literal["classification", "regression", "language", "custom"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class DataConfig:
     exclude: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     numeric: tuple[str, ...] = ()
+    prepare: bool | None = None  # False hands the feature columns to the model as they are
     fill: Literal["mean", "median"] = "mean"
     standardize: bool = True
     standardize_label: bool = True

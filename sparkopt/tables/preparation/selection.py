@@ -40,7 +40,9 @@ class _Summary(NamedTuple):
     whole: bool
 
 
-def find_label(columns: Columns, data: DataConfig) -> str:
+def find_label(columns: Columns, data: DataConfig) -> str | None:
+    if data.task == "custom":
+        return match_column(data.label, list(columns)) if data.label else None
     if data.label is None and not any(name.casefold() == "label" for name in columns):
         names = listed(list(columns), most=30)
         raise ValueError(f"name the column to predict with --label; there are {names}")
@@ -48,7 +50,7 @@ def find_label(columns: Columns, data: DataConfig) -> str:
     if not can_read_as("category", columns[name][1]):
         raise DataError(
             f"label {name!r} is {columns[name][1].simpleString()}, and the job needs one class or "
-            "number a row: name another label, or use Trainer from Python"
+            'number a row: name another label, or set data.task = "custom" for your own model'
         )
     return name
 
@@ -76,6 +78,8 @@ def find_candidates(
             f"there are {len(names):,} feature columns, and the limit is {data.max_columns:,}: "
             "pack them into one array column, or raise data.max_columns"
         )
+    if data.prepare is False:
+        return [Candidate(name, "raw", f"x{n}", True) for n, name in enumerate(names)]
 
     candidates: list[Candidate] = []
     unusable: dict[str, str] = {}
@@ -134,7 +138,7 @@ def _explain_unusable(types: dict[str, str]) -> str:
     cure = "leave such columns out with data.exclude"
     if "binary" in types.values():
         cure += "; binary can be data.categorical, or the one feature of a trainer.transform"
-    return f"a model cannot take column {columns}: {cure}"
+    return f"a model cannot take column {columns}: {cure}; a trainer.collate_fn takes any column"
 
 
 def _summarize(

@@ -24,7 +24,7 @@ class Examples:
     training_rows: int
     validation_rows: int
     features: list[str]
-    label: str
+    label: str | None
     notes: list[str]
     weight: str | None = None
     unlabelled_rows: int = 0
@@ -52,7 +52,12 @@ def spread_copies(marked: DataFrame, data: DataConfig, seed: int) -> DataFrame:
 
 
 def content_of(rows: DataFrame) -> list[Column]:
-    return [F.col(name) for name in rows.columns if name != IS_TRAINING]
+    """The columns in a form that Spark can hash and sort, which it cannot do with maps."""
+    return [
+        F.to_json(field.name) if "map<" in field.dataType.simpleString() else F.col(field.name)
+        for field in rows.schema
+        if field.name != IS_TRAINING
+    ]
 
 
 def _draw(content: list[Column], data: DataConfig, seed: int) -> Column:

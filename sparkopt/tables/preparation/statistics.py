@@ -31,9 +31,9 @@ def fit_statistics(
     training: DataFrame,
     candidates: list[Candidate],
     shapes: dict[str, tuple[int, ...]],
-    target: Target,
+    target: Target | None,
     data: DataConfig,
-) -> tuple[tuple[Feature, ...], Target]:
+) -> tuple[tuple[Feature, ...], Target | None]:
     """Learn each feature's scalings or categories, and the scale of a numeric label."""
     plain = [candidate.alias for candidate in candidates if candidate.kind == "number"]
     units = _fit_log_units(training, plain) if data.log_scale else {}
@@ -46,7 +46,7 @@ def fit_statistics(
         ).items()
         if part != IS_MISSING or (data.flag_missing and candidate.missing)
     }
-    if target.task == "regression" and data.standardize_label:
+    if target and target.task == "regression" and data.standardize_label:
         numbers[LABEL, "value"] = F.col(LABEL).cast("double")
     scalings: dict[str, dict[str, Scaling]] = {}
     fitted = _fit_scalings(training, list(numbers.values()), data.fill)
@@ -65,7 +65,7 @@ def fit_statistics(
         )
         for candidate in candidates
     )
-    if LABEL in scalings:
+    if target and LABEL in scalings:
         label = scalings[LABEL]["value"]
         target = replace(target, mean=label.mean, scale=label.scale or 1.0)
     return features, target

@@ -54,7 +54,7 @@ class Feature:
 
     @property
     def passes_through(self) -> bool:
-        return self.kind in ("array", "bytes")
+        return self.kind in ("array", "bytes", "raw")
 
     @property
     def width(self) -> int:
@@ -68,20 +68,25 @@ class TablePreparation:
     """All that was learnt about the columns from the training rows."""
 
     features: tuple[Feature, ...]
-    target: Target
+    target: Target | None  # None if the label, where there is one, is used as it is
     match_spellings: bool = False  # whether "Male" counts as the category "male"
 
     @property
     def input_shape(self) -> tuple[int, ...] | None:
         """An array that is the only feature keeps its shape; anything else is joined flat."""
         first = self.features[0]
-        if len(self.features) == 1 and first.passes_through:
+        if self.is_raw or (len(self.features) == 1 and first.passes_through):
             return first.shape or None
         return (sum(feature.width for feature in self.features),)
 
     @property
-    def outputs(self) -> int:
-        return self.target.outputs
+    def outputs(self) -> int | None:
+        return self.target.outputs if self.target else None
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether the model gets the columns as they are, each on its own."""
+        return self.features[0].kind == "raw"
 
     def add_features(self, frame: DataFrame) -> tuple[DataFrame, list[str]]:
         """`frame` with the model's inputs among its columns, and their names."""

@@ -72,7 +72,7 @@ class LabelSummary:
 class Choice(NamedTuple):
     """A target that is not yet scaled, and the lines that explain it."""
 
-    target: Target
+    target: Target | None
     notes: list[str]
     respelt: dict[str, str]  # from a rarer spelling of a class to its own
 
