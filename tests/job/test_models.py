@@ -60,3 +60,13 @@ def test_a_model_from_the_current_folder_reaches_executors_that_lack_it(tmp_path
     del sys.modules["my_net"]
     (tmp_path / "my_net.py").unlink()
     assert [tuple(p.shape) for p in pickle.loads(pickled).parameters()] == [(2, 3)]
+
+
+def needs_outputs(outputs):
+    return torch.nn.Linear(1, outputs)
+
+
+def test_a_custom_task_has_no_outputs_to_give(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # or `tests` would count as the user's code, and travel by value
+    with pytest.raises(ValueError, match="a custom task has no `outputs`"):
+        Architecture(f"{__name__}:needs_outputs", {}, None, None).build()

@@ -223,3 +223,34 @@ def test_a_best_epoch_that_fell_between_validations_is_validated(tmp_path):
     output = F.linear(torch.tensor(rows["features"]), weights["head.weight"], weights["head.bias"])
     error = F.mse_loss(output[:, 0], torch.tensor(rows["label"])).item()
     assert (summary["step"], summary["val_mse"]) == (1, pytest.approx(error))
+
+
+class Prices(nn.Embedding):
+    def __init__(self):
+        super().__init__(12, 1, sparse=True)
+
+    def forward(self, items, labels=None):
+        prices = super().forward(items)[:, 0]
+        return prices if labels is None else F.l1_loss(prices, labels)
+
+
+def test_an_unprepared_id_and_an_own_loss_still_predict_in_the_labels_units(tmp_path):
+    prices = torch.tensor([100.5 + item**2 for item in range(12)])
+    rows = [["item_id", "price"], *enumerate(prices.tolist())]
+    data, run = write_csv(tmp_path / "rows.csv", rows), tmp_path / "run"
+    train(
+        run,
+        *(f"data.path={data}", f"data.validation={data}", "data.label=price", "data.prepare=false"),
+        *(f"model.name={__name__}:Prices", "trainer.loss=model", "schedule.name=constant"),
+        *("optimizer.name=sparse_adam", "optimizer.lr=0.1", "trainer.num_workers=1"),
+        *("trainer.batch_size=12", "trainer.epochs=9", "trainer.max_steps=3"),
+    )
+    model, items = seeded(Prices), torch.arange(12)
+    optimizer = torch.optim.SparseAdam(model.parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(items, (prices - prices.mean()) / prices.std()).backward()
+        optimizer.step()
+    assert predict(run, data, tmp_path / "out") == 0
+    scored = pq.read_table(tmp_path / "out").sort_by("item_id")["prediction"].to_pylist()
+    assert scored == pytest.approx((model(items) * prices.std() + prices.mean()).tolist(), rel=1e-3)
