@@ -25,6 +25,8 @@ def encode(tree: Any) -> tuple[bytes, bytes]:
             return value
         if isinstance(value, np.ndarray):
             return {"array": plain(torch.from_numpy(value.copy()), path)}
+        if isinstance(value, Tensor) and not value.numel():  # which safetensors 0.4 cannot load
+            return {"empty": [str(value.dtype).removeprefix("torch."), *value.shape]}
         if isinstance(value, Tensor):
             while path in tensors:
                 path += "'"
@@ -58,6 +60,8 @@ def decode(structure: bytes, tensor_file: bytes) -> Any:
                 return float(text)
             case {"tensor": name}:
                 return tensors[name]
+            case {"empty": [dtype, *shape]}:
+                return torch.empty(shape, dtype=getattr(torch, dtype))
             case {"array": tensor}:
                 return rich(tensor).numpy()
             case {"tuple": items}:

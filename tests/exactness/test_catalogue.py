@@ -140,6 +140,8 @@ def layer_in_a_model(name):
 
 @pytest.mark.parametrize("name", [name for name in MODULES if "Loss" not in name])
 def test_layer(fit, heard, name):
+    if name == "ChannelShuffle" and torch.__version__ < "2.4":
+        pytest.skip("this torch cannot differentiate it")
     model, expected = hold(fit, partial(layer_in_a_model, name))
     if "BatchNorm" in name:
         return assert_told(heard, "Batch norm ('layer')")

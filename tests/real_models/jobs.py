@@ -99,6 +99,7 @@ class Lora(Job):
         config = transformers.GPT2Config(
             vocab_size=20, n_embd=8, n_layer=1, n_head=2, initializer_range=0.3, **dropouts
         )
+        config._attn_implementation = "eager"  # the other has no float64 in transformers 4
         adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=2, fan_in_fan_out=True)
         model = peft.get_peft_model(transformers.GPT2LMHeadModel(config), adapter).double()
         return model, [optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)]
