@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
-import math
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -83,8 +82,6 @@ def trainer_arguments(
     name, options = plan.optimizer_of(config)
     optimizer, preconditioner = make_optimizer(name, model, **options)
     rate = partial(make_scheduler, config.schedule, trainer.scheduler_interval)
-    if trainer.max_steps and trainer.batch_size:
-        rate = partial(rate, epoch_length=math.ceil(examples.training_rows / trainer.batch_size))
     return arguments | {
         "model": model,
         "optimizer": optimizer,

@@ -16,20 +16,12 @@ def make_scheduler(
     interval: str,
     optimizer: Optimizer,
     steps_per_epoch: int,
-    epochs: int,
-    *,
-    epoch_length: int | None = None,
+    epochs: float,
 ) -> LambdaLR:
-    """With its first two arguments bound, this is a `scheduler` function for `Trainer`.
-
-    `Trainer` passes a run that ends within an epoch as one long epoch. The warm-up then counts in
-    epochs of `epoch_length` steps.
-    """
+    """With its first two arguments bound, this is a `scheduler` function for `Trainer`."""
     ticks_per_epoch = steps_per_epoch if interval == "step" else 1
-    is_one_span = interval == "step" and epochs == 1
-    epoch_ticks = epoch_length if is_one_span and epoch_length else ticks_per_epoch
-    warmup = schedule.warmup_steps or round(schedule.warmup_epochs * epoch_ticks)
-    factor = partial(_rate_factor, schedule, warmup, epochs * ticks_per_epoch)
+    warmup = schedule.warmup_steps or round(schedule.warmup_epochs * ticks_per_epoch)
+    factor = partial(_rate_factor, schedule, warmup, round(epochs * ticks_per_epoch))
     # LambdaLR saves the attributes of any callable that is not a plain function.
     return LambdaLR(optimizer, lambda tick: factor(tick))
 

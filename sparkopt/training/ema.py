@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from sparkopt.worker.named_state import detached, same
+from sparkopt.worker.named_state import same
 
 
 class Ema:
@@ -14,19 +14,25 @@ class Ema:
     def __init__(self, decay: float) -> None:
         self.decay = decay
         self.average: dict[str, Tensor] = {}
-        self._trained: dict[str, Tensor] = {}  # while the model holds the average
+        self._trained: dict[str, Tensor] = {}  # the weights behind it
+        self._left: dict[str, Tensor] = {}  # in the model: one or the other
 
     def begin_fit(self, parameters: Mapping[str, Tensor]) -> None:
         """If the model has been given other weights since, the average starts again from those."""
-        trained, self._trained = self._trained, {}
-        held = ((parameters.get(name), self.average[name]) for name in trained)
-        if all(own is not None and same(own, average.to(own.dtype)) for own, average in held):
-            _load(parameters, trained)
+        held = ((parameters.get(name), left) for name, left in self._left.items())
+        if all(own is not None and same(own, left.to(own.dtype)) for own, left in held):
+            _load(parameters, self._trained)
+            self._left = self._trained
         else:
-            self.average = {}
+            self.adopt({}, {})
+
+    def adopt(self, average: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> None:
+        """The model holds `tensors`."""
+        self.average = dict(average)
+        self._left = self._trained = {name: tensors[name] for name in average}
 
     def end_fit(self, parameters: Mapping[str, Tensor]) -> None:
-        self._trained = {name: detached(parameters[name]) for name in self.average}
+        self._left = self.average
         _load(parameters, self.average)
 
 

@@ -113,6 +113,7 @@ class Loop:
             try:
                 return self._attempt(state)
             except WorkerLostError as error:
+                self._notice_stop()
                 self.position, state = self._snapshots.go_back()
                 failures = failures + 1 if self.position.steps == failed_at else 1
                 failed_at = self.position.steps
@@ -167,10 +168,13 @@ class Loop:
     def _strategy(self) -> Strategy:
         return self._objects.strategy(self._options.plan(self._objects, self._workers))
 
+    def _notice_stop(self) -> None:
+        if self._run.stopped and math.isinf(self._stop_at):
+            self._stop_at = self.position.steps
+
     def _steps_left(self) -> int:
         position, stopping = self.position, self._options.early_stopping
-        if self._run.stopped and math.isinf(self._stop_at):
-            self._stop_at = position.steps
+        self._notice_stop()
         if stopping is not None and stopping.is_due(stopping.watched(position)):
             return 0
         planned = self._length.steps_left(position, self._order.steps)

@@ -48,7 +48,7 @@ class Milestones:
     def finish(self, engine: Engine, position: Position) -> Position:
         """The position to report: validated, and with a record of an epoch that was cut short.
 
-        That is a copy, so a run that is later extended goes on as if it had never ended here.
+        That is a copy, so these figures do not steer a run that is later extended.
         """
         if self._lacks_chosen(position):
             with self.timings.of("validation"):

@@ -214,7 +214,7 @@ class UserObjects:
         assert update is not None
         self.load_tensors(state.tensors)
         if self._ema is not None:
-            self._ema.average = state.ema
+            self._ema.adopt(state.ema, state.tensors)
         states = self.optimizer.state
         for parameter in self._trained.values():
             states.pop(parameter, None)

@@ -15,7 +15,7 @@ from sparkopt.optim.several import members_of
 from sparkopt.training.position import Position
 from sparkopt.worker.optimizer_spec import GroupOptions, group_options, set_group_options
 
-Factory = Callable[[Optimizer, int, int], Any]
+Factory = Callable[[Optimizer, int, Any], Any]
 
 
 class Schedules:
@@ -33,7 +33,7 @@ class Schedules:
                 "scheduler must be a scheduler, or a function (optimizer, steps_per_epoch, epochs)"
             )
         self._made: list[Any] = []
-        self._horizon: tuple[int, int] | None = None
+        self._horizon: tuple[int, float] | None = None
         self._first_options: list[dict[str, Any]] = []
 
     @property
@@ -48,9 +48,9 @@ class Schedules:
         """
         steps_done = position.epochs * steps_per_epoch + position.epoch_steps
         steps = max(steps_done + steps_left, 1)
-        horizon = steps_per_epoch, math.ceil(steps / steps_per_epoch)
-        if steps % steps_per_epoch and self._interval == "step":
-            horizon = steps, 1  # their product is the run's length
+        is_whole = steps % steps_per_epoch == 0 or self._interval == "epoch"
+        epochs = steps / steps_per_epoch
+        horizon = steps_per_epoch, math.ceil(epochs) if is_whole else epochs
         if self._horizon is None:
             self._first_options = group_options(self._optimizer)
         elif self._horizon == horizon or not self._replayable:
@@ -113,14 +113,14 @@ class Schedules:
         members = members_of(given.optimizer if isinstance(given, BMUF) else given)
         return members if len(members) > 1 else [given]
 
-    def _make(self, steps_per_epoch: int, epochs: int) -> None:
+    def _make(self, steps_per_epoch: int, epochs: float) -> None:
         self._horizon = (steps_per_epoch, epochs)
         if self._factories:
             # Whether averaging has begun is no part of a schedule.
             first = [{k: v for k, v in g.items() if k != "triggered"} for g in self._first_options]
             set_group_options(self._optimizer, first)
             self._made = [
-                self._checked(make(optimizer, steps_per_epoch, epochs))
+                self._checked(_call_factory(make, optimizer, steps_per_epoch, epochs))
                 for make in self._factories
                 for optimizer in self._scheduled
             ]
@@ -143,6 +143,26 @@ class Schedules:
         if hasattr(scheduled, "_step_count"):
             scheduled._step_count = max(scheduled._step_count, 1)
         return scheduler
+
+
+class _FractionalEpochs(float):
+    """Times the steps of an epoch, it is the run's steps as an int, which schedulers insist on."""
+
+    def __mul__(self, other: Any) -> Any:
+        product = float(self) * other
+        is_count = isinstance(other, int) and math.isclose(product, round(product), rel_tol=1e-14)
+        return round(product) if is_count else product
+
+    __rmul__ = __mul__
+
+
+def _call_factory(make: Factory, optimizer: Optimizer, steps_per_epoch: int, epochs: float) -> Any:
+    if isinstance(epochs, int):
+        return make(optimizer, steps_per_epoch, epochs)
+    try:
+        return make(optimizer, steps_per_epoch, _FractionalEpochs(epochs))
+    except ValueError:  # OneCycleLR takes only whole epochs, and uses only the product
+        return make(optimizer, round(steps_per_epoch * epochs), 1)
 
 
 def _storable(state: Any) -> Any:

@@ -71,7 +71,8 @@ class Snapshots:
                 "checkpoint_dir."
             )
         if position.data != data:
-            position = replace(position.for_next_epoch(), data=data)
+            epochs = position.earlier_epochs + bool(position.epoch_steps)  # one cut short is over
+            position = replace(position.for_next_epoch(), earlier_epochs=epochs, data=data)
         objects.begin_fit()
         if found is not None:
             if not position.steps:

@@ -34,26 +34,32 @@ class MicroBatches:
         self, packed: pa.RecordBatch, step: Step, rank: int, rows: int, rows_of: RowsOf | None
     ) -> Weighed:
         """With the generators seeded for each. `rows_of` may know the next step's rows."""
-        plan, prefetcher = self._plan, self._prefetcher
+        prefetcher, is_custom = self._prefetcher, self._program.preparation.is_custom
         fetched = prefetcher.take(step.number, rank) if prefetcher else None
-        if fetched is not None:
+        trusted = fetched if prefetcher and prefetcher.is_proven else None
+        if trusted:
             self._prefetch(step, rank, rows_of)
         for index, part in enumerate(self._parts(packed)):
-            seed_generators(plan.seed, step.number, rank, self._device, index)
-            if fetched is None:
-                prepared = self.prepare(part, training=True)
-            else:
-                prepared, draws = fetched[index]
+            if index == 0 or is_custom:
+                seed_generators(self._plan.seed, step.number, rank, self._device, index)
+            if trusted:
+                prepared, draws = trusted[index]
                 prepared = prepared._replace(batch=placed(prepared.batch, self._device))
                 draws.restore()
-            if fetched is None and index == 0:  # only now, so that it sees what a step changes
-                self._prefetch(step, rank, rows_of)
+            else:
+                prepared = self.prepare(part, training=True)
+                if prefetcher and fetched:
+                    prefetcher.compare(fetched[index][0], prepared)
+                if index == 0:  # only now, so that it sees what a step changes
+                    self._prefetch(step, rank, rows_of)
             yield from self._weighed(prepared, part, rows)
 
     def of_validation(self, batches: Iterable[pa.RecordBatch], rows: int) -> Weighed:
         for packed in batches:
             for part in self._parts(packed):
                 yield from self._weighed(self.prepare(part, training=False), part, rows)
+        if self._prefetcher is not None:
+            self._prefetcher.check_again()
 
     def prepare(self, part: pa.RecordBatch, training: bool) -> Prepared:
         with self._program.autocast(self._device):

@@ -1,7 +1,7 @@
-"""`torch.compile` for a model that computes its own loss.
+"""`torch.compile` on a worker.
 
-What that loss counts is read off its call of torch's loss, which compiled code hides. So one eager
-pass finds the modules that lead to the call, and the largest parts beside them are compiled.
+What a model's own loss counts is read off its call of torch's, which compiled code hides. So one
+eager pass finds the modules that lead to the call, and the largest parts beside them are compiled.
 """
 
 from collections.abc import Iterator
@@ -10,6 +10,11 @@ from typing import Any
 
 from torch import nn
 from torch.overrides import TorchFunctionMode
+
+
+def compile_module(module: nn.Module) -> None:
+    """With the random draws of eager code, so that they do not depend on which of the two runs."""
+    module.compile(options={"fallback_random": True})
 
 
 @contextmanager
@@ -45,7 +50,7 @@ class _Calls(TorchFunctionMode):
 
 def _compile_largest(module: nn.Module, eligible: set[nn.Module]) -> None:
     if module in eligible:
-        module.compile()
+        compile_module(module)
     else:
         for child in module.children():
             _compile_largest(child, eligible)

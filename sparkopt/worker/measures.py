@@ -81,7 +81,8 @@ def _measured(value: Any, options: Options | None, batch: Batch, fraction: float
         count = _weight_of_targets(options["target"], options["weight"], options["ignore_index"])
         if isinstance(count, Tensor):
             return _counted(value.where(count > 0, 0) * count, count, batch.rows, options)
-        return _counted(value * count if count else value.new_zeros(()), count, batch.rows, options)
+        total = value * count if count else _nothing_of(options["scores"], value)
+        return _counted(total, count, batch.rows, options)
     if value.dim() == 0:
         return Measured(value * batch.rows, batch.rows, "rows")
     if len(value) != batch.rows:
@@ -93,6 +94,11 @@ def _measured(value: Any, options: Options | None, batch: Batch, fraction: float
     if batch.weight is None:
         return Measured(per_row.sum(), batch.rows, "rows")
     return Measured((per_row * batch.weight).sum(), batch.weight.sum(), "counts")
+
+
+def _nothing_of(scores: Tensor | None, mean: Tensor) -> Tensor:
+    """A zero in place of a mean over no targets. It has a gradient, since SparseAdam feels one."""
+    return mean.new_zeros(()) if scores is None else scores[:0].sum(dtype=mean.dtype)
 
 
 def _counted(total: Tensor, count: Any, rows: int, call: Options | None = None) -> Measured:
@@ -115,7 +121,8 @@ def _observed(measure: Measure, output: Any, target: Any) -> tuple[Any, Options 
     if is_usual and isinstance(target, Tensor) and not target.is_floating_point():
         # Watching the call would add 2% to a small model's step.
         options = {name: getattr(measure, name, None) for name in ("weight", "ignore_index")}
-        return _call(measure, output, target), options | {"reduction": "mean", "target": target}
+        options |= {"reduction": "mean", "scores": output, "target": target}
+        return _call(measure, output, target), options
     watched = _TorchLosses()
     value = _call(partial(watched.run, measure), output, target)
     return value, watched.options_behind(value)

@@ -19,6 +19,7 @@ import torch
 
 from sparkopt.data.spool import from_blob, to_blob
 from sparkopt.optim import wire
+from sparkopt.worker.named_state import same
 from sparkopt.worker.pickling import pack_for_workers
 from sparkopt.worker.preparation import Preparation, Prepared
 from sparkopt.worker.program import Program, autocast
@@ -26,6 +27,7 @@ from sparkopt.worker.seeds import Draws, seed_generators
 
 _IDLE_SECONDS = 60  # after which the process ends, since Spark may keep its worker for ever
 _LARGEST_PICKLE = 256 << 20
+_TRIALS = 3  # micro-batches that both prepare, to show state that no pickle does
 _CPU = torch.device("cpu")
 
 Fetched = list[tuple[Prepared, Draws]]  # for each micro-batch
@@ -45,7 +47,7 @@ class Prefetcher:
 
     def __init__(self, program: Program, device: torch.device) -> None:
         self._program, self._precision = program, program.precision if device == _CPU else None
-        self._pickles: list[bytes] = []
+        self._pickled, self._pickles_due, self._trials_due = b"", 2, _TRIALS
         self._connection: Connection | None = None
         self._awaited: tuple[int, int] | None = None  # a step and a rank
         self._ready = self._given_up = False
@@ -71,6 +73,23 @@ class Prefetcher:
             return None
         return wire.loads(answer) if answer and awaited == (step, rank) else None
 
+    @property
+    def is_proven(self) -> bool:
+        """Until then, the worker prepares each batch itself too, and lets it be compared."""
+        return self._trials_due <= 0
+
+    def compare(self, fetched: Prepared, own: Prepared) -> None:
+        self._trials_due -= 1
+        if not same(fetched, own):
+            self._give_up()
+
+    def check_again(self) -> None:
+        """After a validation, by which a function may count epochs."""
+        self._trials_due = _TRIALS
+        if self._pickled:
+            self._pickles_due = 1
+            self._is_stateless()
+
     def close(self) -> None:
         if self._connection is not None:
             self._end_process()
@@ -78,17 +97,23 @@ class Prefetcher:
 
     def _is_stateless(self) -> bool:
         """Functions that change from one step to the next, or use the model, stay on the worker."""
-        if len(self._pickles) < 2 and not self._given_up:
+        if self._pickles_due and not self._given_up:
+            self._pickles_due -= 1
             roots = self._program.roots.values()
             tensors = [t for root in roots for t in (*root.parameters(), *root.buffers())]
             try:
                 pickled = pack_for_workers(self._program.preparation, _LARGEST_PICKLE, tensors)
             except ValueError:
-                self._given_up = True
+                self._give_up()
             else:
-                self._pickles.append(pickled)
-                self._given_up = pickled != self._pickles[0]
-        return len(self._pickles) == 2 and not self._given_up
+                self._pickled = self._pickled or pickled
+                if pickled != self._pickled:
+                    self._give_up()
+        return not (self._pickles_due or self._given_up)
+
+    def _give_up(self) -> None:
+        self._given_up = True
+        self.close()
 
     def _is_ready(self) -> bool:
         """Never waits: the process takes seconds to import torch."""
@@ -98,12 +123,11 @@ class Prefetcher:
         if not self._ready and self._connection.poll():
             try:
                 if self._connection.recv_bytes() == b"started":
-                    self._connection.send_bytes(self._pickles[0])
+                    self._connection.send_bytes(self._pickled)
                 else:
                     self._ready = True
             except (OSError, EOFError):  # it cannot load the functions, as with a Spark broadcast
-                self._given_up = True
-                self.close()
+                self._give_up()
         return self._ready
 
     def _start(self) -> None:

@@ -154,7 +154,7 @@ def _is_not_a_mean(copies: Copies, name: str, output: Any, batch: Batch) -> bool
         total, count, *_ = total_and_count(copies.measure(name), own.inputs, own, own.rows / rows)
         return float(total), float(count)
 
-    with suppress(Exception), draws_kept(copies.device):
+    with suppress(Exception), draws_kept():
         whole = on(slice(0, rows))
         cuts = {rows // 2, rows // 3} - {0} if whole == on(slice(0, rows)) else ()
         splits = ([on(slice(0, cut)), on(slice(cut, rows))] for cut in cuts)

@@ -14,6 +14,7 @@ from sparkopt.worker.measures import Measure, Measured, own_loss, total_and_coun
 from sparkopt.worker.metric_objects import is_metric_object
 from sparkopt.worker.pickling import _load_parameter  # noqa: F401  (stored models name this path)
 from sparkopt.worker.preparation import Preparation
+from sparkopt.worker.seeds import Draws
 from sparkopt.worker.tensors import Batch, placed
 
 PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -72,20 +73,22 @@ class Program:
         """If the parameters differ in dtype, floating inputs take the widest with which it runs."""
         widest, dtypes = self.dtype, self._input_dtypes
         while len(dtypes) > 1:
+            draws = Draws.now()
             before = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
             try:
-                output = self._call_model(placed(inputs, None, dtypes[0]), keywords)
+                output = self._call_model(_narrowed(inputs, dtypes[0]), keywords)
             except (RuntimeError, ValueError) as error:
                 if "type" not in str(error):
                     raise
                 del dtypes[0]
+                draws.restore()
                 for buffer, value in before:
                     buffer.data = value
             else:
                 del dtypes[1:]
                 return output
         narrows = dtypes[0] != widest
-        return self._call_model(placed(inputs, None, dtypes[0]) if narrows else inputs, keywords)
+        return self._call_model(_narrowed(inputs, dtypes[0]) if narrows else inputs, keywords)
 
     def run(self, batch: Batch, fraction: float) -> tuple[Any, Measured]:
         """The output and the loss on `batch`, which is this `fraction` of a step's rows."""
@@ -115,6 +118,15 @@ class Program:
     def _input_dtypes(self) -> list[torch.dtype]:
         """The first forward pass settles on one of these."""
         return input_dtypes(self.model)
+
+
+def _narrowed(inputs: Any, dtype: torch.dtype) -> Any:
+    """Labels that travel among the inputs keep their precision."""
+    if not isinstance(inputs, Mapping):
+        return placed(inputs, None, dtype)
+    return {
+        key: own if key == "labels" else placed(own, None, dtype) for key, own in inputs.items()
+    }
 
 
 def autocast(device: torch.device, precision: str | None) -> AbstractContextManager[Any]:

@@ -13,7 +13,7 @@ from sparkopt.errors import WorkerError
 from sparkopt.worker import probes
 from sparkopt.worker.batches import MicroBatches, RowsOf
 from sparkopt.worker.changes import ChangeTracker, checksum, stamp
-from sparkopt.worker.compiling import compiled_afterwards
+from sparkopt.worker.compiling import compile_module, compiled_afterwards
 from sparkopt.worker.copies import Copies
 from sparkopt.worker.evaluation import Evaluation, evaluate
 from sparkopt.worker.measures import Count, Measured
@@ -61,7 +61,7 @@ class Replica:
         self._batches = MicroBatches(program, plan, device, self.outbox, spare_core)
         self._compiles_later = plan.compiles and program.loss is None
         if plan.compiles and not self._compiles_later:
-            model.compile()
+            compile_module(model)
         self._steps_to_probe = _PROBED_STEPS
         self._has_probed_model = self._has_evaluated = False
 
@@ -84,8 +84,7 @@ class Replica:
         local step it is that of this worker's own loss. `before_pass` is told the factor that
         turns the gradients of the coming pass into those of the mean over its rows.
         """
-        for parameter in self.parameters.values():
-            parameter.grad = None
+        self._forget_gradients()
         packed, synchronous = rows_of(step.batch), self.plan.synchronous
         uneven = self._batches.may_be_uneven(step.batch.rows)
         if packed is None:
@@ -165,6 +164,10 @@ class Replica:
         with self.program.autocast(self.device):
             return self.program.run(batch, fraction)
 
+    def _forget_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
     def _zero(self) -> Tensor:
         return self.weights.new_zeros((), dtype=self.plan.layout.exchange_dtype)
 
@@ -181,7 +184,9 @@ class Replica:
         """Turn the gradient of a sum over `rows` into that of the sum over `count`."""
         for name in self.plan.layout.narrow:
             self._views[name].copy_(self.parameters[name].detach())  # a pass may write to them
-        if isinstance(count, Tensor) or count != rows:
+        if not isinstance(count, Tensor) and count == 0:  # as in a synchronous step, none is taken
+            self._forget_gradients()
+        elif isinstance(count, Tensor) or count != rows:
             counted = self._zero().fill_(count)
             correction = torch.where(counted > 0, rows / counted, 0)
             for parameter in self.parameters.values():

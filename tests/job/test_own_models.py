@@ -175,7 +175,7 @@ class Autoencoder(nn.Linear):
         self.register_buffer("compiled", torch.zeros(()))
         self.compiles = False
 
-    def compile(self):
+    def compile(self, **options):
         self.compiles = True
 
     def forward(self, rows):

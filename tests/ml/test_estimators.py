@@ -144,7 +144,7 @@ class Bag(nn.Module):
         self.words = nn.Embedding(5, 3, sparse=True, dtype=torch.float64)
         self.head, self.factor = linear(3), 1
 
-    def compile(self):
+    def compile(self, **options):
         self.factor = 2
 
     def forward(self, tokens):

@@ -3,6 +3,7 @@
 import os
 import random
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from sparkopt import Trainer, WorkerError
+from tests import in_process
 from tests.exactness.problem import Y, mlp, sgd, table, twice
 from tests.in_process import fit
 from tests.real_models.jobs import Lora, padded
@@ -107,6 +109,51 @@ def test_compile_compiles_on_the_workers_and_still_counts_the_targets(heard, own
     list(plain_steps(expected.body, [sgd(expected)], 4, y=labels))
     assert_same_model(model, expected)
     assert heard() == []
+
+
+@pytest.mark.slow
+def test_a_compiled_model_draws_as_an_eager_one():
+    def build():
+        model = OwnLoss(lambda loss, _: loss)
+        model.body.insert(1, nn.Dropout(0.5))
+        return model
+
+    compiled, eager = twice(build)
+    for model in (compiled, eager):
+        fit(trainer(model, sgd(model), None, compile=model is compiled, num_workers=1), table())
+    assert_same_model(compiled, eager)
+
+
+STREAM = random.Random()
+
+
+def from_a_global(inputs):
+    time.sleep(0.05)  # the second process takes seconds to start
+    return inputs + STREAM.random()
+
+
+class CountsValidations:
+    validations = 0
+
+    def __call__(self, inputs, training):
+        time.sleep(0.05)
+        self.validations += not training
+        return inputs * (1 + 0.01 * self.validations)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transform", [from_a_global, CountsValidations()])
+def test_a_transform_with_state_stays_on_the_worker(monkeypatch, transform):
+    def run():
+        STREAM.seed(0)
+        model = twice(mlp)[0]
+        ours = trainer(model, sgd(model), transform=transform, num_workers=1)
+        fit(ours, table(), table().slice(0, 4), max_steps=160, validate_every=141)
+        return model
+
+    expected = run()
+    monkeypatch.setattr(in_process, "Replica", partial(in_process.Replica, spare_core=True))
+    assert_same_model(run(), expected, 0)
 
 
 @pytest.mark.slow

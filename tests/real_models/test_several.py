@@ -71,3 +71,27 @@ def test_each_parameter_and_its_state_keep_their_dtype(heard, wrap, workers):
     assert_same_model(model, expected, 1e-6)
     assert all(adam.state[p]["exp_avg"].dtype == p.dtype for p in model.parameters())
     assert heard() == []
+
+
+class HalfBody(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Dropout(0.5), nn.Linear(8, 6).bfloat16())
+        self.head = nn.Linear(6, 1)
+
+    def forward(self, x, labels):
+        score = self.head(self.body(x).float()).mean()
+        return (labels - 1001).square().mean() + (score - score.detach())
+
+
+def test_finding_the_inputs_dtype_leaves_the_draws_and_the_labels_alone():
+    whole, parts = (
+        trainer(m, optim.SGD(m.parameters()), None, features={"x": "features"})
+        for m in twice(HalfBody)
+    )
+    rows = table(label=[1001.0] * 48)  # which bfloat16 would round to 1000
+    result = in_process.fit(whole, rows, epochs=2)
+    for _ in range(2):
+        in_process.fit(parts, rows)
+    assert_same_model(parts.model, whole.model, 0)
+    assert result.steps[0]["loss"] < 1e-9

@@ -1,12 +1,13 @@
 """Runs that are counted in steps: their length, their validations, their end and their average."""
 
 import copy
+from contextlib import suppress
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import optim
-from torch.optim.lr_scheduler import LinearLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LinearLR, OneCycleLR, ReduceLROnPlateau, StepLR
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import sparkopt.training.loop
@@ -15,7 +16,7 @@ from sparkopt.optim import BMUF, NTASGD
 from tests.exactness.problem import X, Y, mlp, sgd, table, twice
 from tests.in_process import InProcess, fit
 from tests.real_models.support import plain_steps, trainer
-from tests.support import assert_same_model
+from tests.support import Interrupt, assert_same_model
 
 WRONG = table(label=(Y + 1) % 3)  # on which training only makes the loss worse
 
@@ -110,6 +111,31 @@ def test_a_factory_schedules_the_whole_of_max_steps():
     assert rates == pytest.approx([0.1, 0.08, 0.06, 0.04, 0.02])
 
 
+@pytest.mark.parametrize(
+    ("factory", "plain"),
+    [
+        (lambda own, s, e: StepLR(own, s), lambda own: StepLR(own, 4)),
+        (lambda own, s, e: OneCycleLR(own, 1, s * e), lambda own: OneCycleLR(own, 1, 11)),
+        (lambda own, s, e: OneCycleLR(own, 1, None, e, s), lambda own: OneCycleLR(own, 1, 11)),
+    ],
+)
+def test_a_factory_knows_both_an_epoch_and_a_run_that_ends_inside_one(factory, plain):
+    model, expected = twice(mlp)
+    fit(trainer(model, sgd(model), scheduler=factory), table(), max_steps=11)
+    scheduler = plain(optimizer := sgd(expected))
+    for _ in plain_steps(expected, [optimizer], 11):
+        scheduler.step()
+    assert_same_model(model, expected)
+
+
+def test_a_fit_on_other_rows_goes_on_with_the_schedule_after_a_cut_epoch():
+    model = mlp()
+    ours = trainer(model, sgd(model), scheduler=lambda own, s, e: LinearLR(own, 1.0, 0.0, s * e))
+    fit(ours, table(), max_steps=3)
+    rates = [step["lr"] for step in fit(ours, table().slice(1), max_steps=3).steps]
+    assert rates == pytest.approx([0.3 / 7, 0.2 / 7, 0.1 / 7])
+
+
 def test_validations_drive_early_stopping_and_ntasgd():
     model, expected = twice(mlp)
     ours = trainer(model, sgd(model), early_stopping=2)
@@ -147,7 +173,8 @@ def test_stop_ends_the_run_with_the_current_weights(step):
     assert len(result.steps) == result.validations[-1]["step"] == step
 
 
-def test_a_worker_lost_after_a_stop_costs_no_training(monkeypatch):
+@pytest.mark.parametrize("step", [3, 4])
+def test_a_worker_lost_after_a_stop_costs_no_training(monkeypatch, step):
     faults, evaluate = [WorkerLostError("lost")], InProcess.evaluate
 
     def failing_once(engine, weights):
@@ -156,9 +183,9 @@ def test_a_worker_lost_after_a_stop_costs_no_training(monkeypatch):
         return evaluate(engine, weights)
 
     monkeypatch.setattr(InProcess, "evaluate", failing_once)
-    (model, expected), listener = twice(mlp), Listener(stop_at=3)
+    (model, expected), listener = twice(mlp), Listener(step)
     result = fit(trainer(model, sgd(model), callbacks=[listener]), table(), table(), 9)
-    list(plain_steps(expected, [sgd(expected)], 3))
+    list(plain_steps(expected, [sgd(expected)], step))
     assert_same_model(model, expected)
     assert (result.recoveries, listener.steps) == (1, result.steps)
 
@@ -179,11 +206,19 @@ def test_the_moving_average_is_validated_and_left_in_the_model(block):
     assert result.history[-1]["val_loss"] == val_loss(average.module)
 
 
-def test_weights_loaded_between_fits_start_a_new_average():
+@pytest.mark.parametrize("step", [2, 9])
+def test_weights_loaded_after_a_whole_or_a_failed_fit_start_a_new_average(step):
     model, fresh = twice(mlp)
     start = copy.deepcopy(model.state_dict())
-    ours = trainer(model, optim.SGD(model.parameters(), 0.1), ema_decay=0.7)
-    fit(ours, table())
+    options = {
+        "ema_decay": 0.7,
+        "checkpoint_interval": 0,
+        "callbacks": [stopper := Interrupt(step)],
+    }
+    ours = trainer(model, optim.SGD(model.parameters(), 0.1), **options)
+    with suppress(KeyboardInterrupt):
+        fit(ours, table())
+    stopper.step = 9
     model.load_state_dict(start)
     fit(ours, table())
     fit(trainer(fresh, optim.SGD(fresh.parameters(), 0.1), ema_decay=0.7), table())

@@ -79,6 +79,15 @@ def test_clipping_and_micro_batches_count_a_tables_rows():
     assert [step["grad_norm"] for step in result.steps] == pytest.approx(norms)
 
 
+def test_rows_whose_targets_are_all_ignored_are_still_touched():
+    model, expected = twice(embedder)
+    labels = Y.clone()
+    labels[12:24:3] = -100  # all of one worker's in one step
+    list(plain_steps(expected, OPTIMIZERS["SparseAdam"](expected), 4, IDS, labels))
+    in_process.fit(trainer(model, OPTIMIZERS["SparseAdam"](model)), table(IDS, labels))
+    assert_same_model(model, expected)
+
+
 def test_a_list_with_sparse_adam_runs_under_bmuf():
     model, expected = twice(embedder)
 

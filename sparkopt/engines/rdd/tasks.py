@@ -63,12 +63,13 @@ class Attempt:
 
     def replica(self, model: GlobalModel) -> Replica:
         plan = self.strategy.plan
-        device = task_device(TaskContext.get(), plan.device)
+        task: Any = TaskContext.get()
+        device = task_device(task, plan.device)
         key = (self.name, device)
         if key in _replicas and not _replicas[key].changes.can_load(model):
             del _replicas[key]
         replica: Replica = _cached(
-            _replicas, key, lambda: Replica(self.program.value, plan, device)
+            _replicas, key, lambda: Replica(self.program.value, plan, device, task.cpus() > 1)
         )
         replica.load(model)
         return replica
