@@ -9,13 +9,15 @@ import re
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sparkopt.reporting.callback import Callback, RunInfo
+from sparkopt.reporting.mlflow_steps import BatchedMetrics
 from sparkopt.reporting.result import FitResult
-from sparkopt.reporting.trackers import epoch_figures, require_extra
+from sparkopt.reporting.trackers import epoch_figures, figures, late_figures, require_extra
 
 logger = logging.getLogger("sparkopt")
 
@@ -30,6 +32,8 @@ class _Fit(threading.local):
     run_id: str
     owns_run: bool
     prefix: str
+    by_step: BatchedMetrics
+    last_epoch: dict[str, Any]
 
 
 class MLflowCallback(Callback):
@@ -41,7 +45,8 @@ class MLflowCallback(Callback):
         run_name: The name of a run of its own.
         tracking_uri: None means MLflow's current one.
         nested: Make a child of the open run for each fit, instead of logging into it.
-        log_model: Whether to log the trained module, in MLflow's PyTorch flavor.
+        log_model: Whether to log the trained module in MLflow's PyTorch flavor, and beside it a
+            pyfunc model that scores raw rows.
         input_example: A batch as the module takes it: an array, a tensor or a dict of them. The
             signature needs it only if a `transform` changes the shape or the dtype.
         pip_requirements: What the model needs besides torch and cloudpickle.
@@ -49,6 +54,8 @@ class MLflowCallback(Callback):
     Attributes:
         run_id: The run of the latest fit.
         model_uri: Its model, for `mlflow.pytorch.load_model` or `mlflow.register_model`.
+        pyfunc_uri: Its model with `transform`, `pad` and `collate_fn`, for
+            `mlflow.pyfunc.load_model`. Either URI is None if that model could not be logged.
 
     Example:
         >>> import mlflow
@@ -83,6 +90,7 @@ class MLflowCallback(Callback):
         self.input_example, self.pip_requirements = input_example, list(pip_requirements)
         self.run_id: str | None = None
         self.model_uri: str | None = None
+        self.pyfunc_uri: str | None = None
         self._fit = _Fit()
 
     def on_fit_start(self, run: RunInfo) -> None:
@@ -97,30 +105,46 @@ class MLflowCallback(Callback):
                 fit.run_id, fit.owns_run = self._create_run(open_run), True
             else:
                 fit.run_id, fit.owns_run = open_run.info.run_id, False
-            self.run_id, self.model_uri = fit.run_id, None
+            self.run_id, self.model_uri, self.pyfunc_uri = fit.run_id, None, None
+            fit.by_step = BatchedMetrics(partial(fit.client.log_batch, fit.run_id))
+            fit.last_epoch = {}
             try:
                 self._log_parameters()
                 for record in run.history:
                     self.on_epoch_end(record)
+                self.on_steps(run.validations)
             except BaseException as error:
                 self.on_fit_error(error)  # the trainer calls it only after a start that succeeded
                 raise
 
+    def on_steps(self, records: list[dict[str, Any]]) -> None:
+        for record in records:
+            self._fit.by_step.add(self._metrics(figures(record), record["step"], "step_"))
+
+    def on_validation(self, record: dict[str, Any]) -> None:
+        self.on_steps([record])
+
     def on_epoch_end(self, record: dict[str, Any]) -> None:
+        self._fit.last_epoch = record
         self._log_metrics(epoch_figures(record), record["epoch"])
 
     def on_fit_end(self, result: FitResult) -> None:
-        figures = {f"seconds_{name}": seconds for name, seconds in result.timings.items()}
-        figures |= {"skipped_rows": result.skipped_rows, "recoveries": result.recoveries}
-        if result.best_epoch is not None:
-            figures["best_epoch"] = result.best_epoch
-        self._log_metrics(figures, len(result.history))
+        before_resuming = [own for own in result.steps if own["step"] <= self._fit.info.step]
+        self.on_steps(before_resuming)
+        self._fit.by_step.close()
+        totals = {f"seconds_{name}": seconds for name, seconds in result.timings.items()}
+        totals |= {"skipped_rows": result.skipped_rows, "recoveries": result.recoveries}
+        best = {"best_epoch": result.best_epoch, "best_step": result.best_step}
+        totals |= {name: value for name, value in best.items() if value is not None}
+        totals |= late_figures(result.history, self._fit.last_epoch)
+        self._log_metrics(totals, len(result.history))
         if self.log_model:
-            self._log_model()
+            self._log_models()
         self._end("FINISHED")
 
     def on_fit_error(self, error: BaseException) -> None:
         try:
+            self._fit.by_step.close()
             self._end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
         except Exception as second:  # it must not hide the first
             logger.warning("The MLflow run %s could not be ended: %s", self._fit.run_id, second)
@@ -162,22 +186,43 @@ class MLflowCallback(Callback):
         new = [Param(key, str(value)) for key, value in named.items() if key not in logged]
         fit.client.log_batch(fit.run_id, params=new)
 
-    def _log_metrics(self, figures: Mapping[str, float], epoch: int) -> None:
+    def _log_metrics(self, values: Mapping[str, float], epoch: int) -> None:
+        self._fit.client.log_batch(self._fit.run_id, metrics=self._metrics(values, epoch))
+
+    def _metrics(self, values: Mapping[str, float], step: int, prefix: str = "") -> list[Any]:
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        metrics = [Metric(self._key(name), value, now, epoch) for name, value in figures.items()]
-        self._fit.client.log_batch(self._fit.run_id, metrics=metrics)
+        return [Metric(self._key(prefix + name), own, now, step) for name, own in values.items()]
 
-    def _log_model(self) -> None:
-        from sparkopt.reporting.mlflow_model import save_model
+    def _log_models(self) -> None:
+        from sparkopt.reporting.mlflow_model import save_model, save_pyfunc
 
-        fit, name = self._fit, self._key("model")
-        with tempfile.TemporaryDirectory(prefix="sparkopt-") as scratch:
-            folder = Path(scratch, "model")
-            save_model(fit.info, folder, self.input_example, self.pip_requirements)
-            fit.client.log_artifacts(fit.run_id, str(folder), name)
-        self.run_id, self.model_uri = fit.run_id, f"runs:/{fit.run_id}/{name}"
+        run, requirements = self._fit.info, self.pip_requirements
+        model_uri = self._log_model(
+            "model", partial(save_model, run, self.input_example, requirements)
+        )
+        pyfunc_uri = None
+        if run.program is not None:
+            pyfunc_uri = self._log_model("pyfunc", partial(save_pyfunc, run, requirements))
+        self.run_id, self.model_uri, self.pyfunc_uri = self._fit.run_id, model_uri, pyfunc_uri
+
+    def _log_model(self, name: str, save: Callable[[Path], None]) -> str | None:
+        fit, name = self._fit, self._key(name)
+        try:
+            with tempfile.TemporaryDirectory(prefix="sparkopt-") as scratch:
+                save(Path(scratch, "model"))
+                fit.client.log_artifacts(fit.run_id, str(Path(scratch, "model")), name)
+        except Exception as error:  # the training is done, and its result must reach the user
+            logger.warning(
+                "The artifact %r was not logged to MLflow; the model holds its final weights, so "
+                "save it yourself (%s: %s).",
+                name,
+                type(error).__name__,
+                error,
+            )
+            return None
+        return f"runs:/{fit.run_id}/{name}"
 
     def _key(self, name: str) -> str:
         return self._fit.prefix + re.sub(r"[^\w.\- ]", "_", name)  # MLflow refuses "recall@5"

@@ -19,14 +19,17 @@ class ProgressReport(Callback):
     def on_fit_start(self, run: RunInfo) -> None:
         self._epochs, self._printed_at = run.epochs, time.monotonic()
         settings = run.parameters
+        is_whole = run.total_steps == run.epochs * run.steps_per_epoch
+        self._validates_by_step = settings.get("validate_every") is not None
         self._print(
             f"Training on {_counted(run.rows, 'row')} with {settings['optimizer']}, "
             f"{_counted(settings['num_workers'], 'worker')}, engine {settings['engine']}; "
             f"{_counted(run.steps_per_epoch, 'step')} an epoch"
+            + ("" if is_whole else f", {run.total_steps:,} in all")
         )
         if sys.stderr.isatty() or "ipykernel" in sys.modules:
             self._bar = tqdm(
-                total=run.epochs * run.steps_per_epoch,
+                total=run.total_steps,
                 bar_format="{percentage:3.0f}%|{bar}| {desc}",
                 dynamic_ncols=True,
                 leave=False,
@@ -44,11 +47,13 @@ class ProgressReport(Callback):
         elif time.monotonic() - self._printed_at > _LINE_SECONDS:
             self._print(f"step {progress.step}/{progress.total_steps}  {status}")
 
+    def on_validation(self, record: dict[str, Any]) -> None:
+        if self._validates_by_step:  # otherwise the epoch's line has the figures
+            self._print(f"step {record['step']}  {_shown(record)}")
+
     def on_epoch_end(self, record: dict[str, Any]) -> None:
-        shown = (key for key in record if key == "loss" or key.startswith("val_"))
-        figures = "  ".join(f"{key} {record[key]:.4f}" for key in shown if key != "val_rows")
         self._print(
-            f"epoch {record['epoch']}/{self._epochs}  {figures}  lr {record['lr']:.3g}  "
+            f"epoch {record['epoch']}/{self._epochs}  {_shown(record)}  lr {record['lr']:.3g}  "
             f"{record['rows'] / record['seconds']:,.0f} rows/s"
         )
 
@@ -67,6 +72,11 @@ class ProgressReport(Callback):
         if self._bar is not None:
             self._bar.close()
         self._bar = None
+
+
+def _shown(record: dict[str, Any]) -> str:
+    keys = (key for key in record if key == "loss" or key.startswith("val_"))
+    return "  ".join(f"{key} {record[key]:.4f}" for key in keys if key != "val_rows")
 
 
 def _counted(count: int, noun: str) -> str:

@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from sparkopt.optim.checks import require_choice
+
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
@@ -48,17 +50,19 @@ class FitResult:
     validations: list[dict[str, Any]] = field(default_factory=list, repr=False)
     best_step: int | None = None
 
-    def table(self) -> "pd.DataFrame":
-        """Return the history as a pandas table, indexed by epoch."""
+    def table(self, of: str = "history") -> "pd.DataFrame":
+        """Return "history" as a pandas table by epoch, or "validations" or "steps" by step."""
         import pandas as pd
 
-        return pd.DataFrame(self.history).set_index("epoch")
+        require_choice("of", of, ("history", "validations", "steps"))
+        index, records = "epoch" if of == "history" else "step", getattr(self, of)
+        return pd.DataFrame(records, columns=None if records else [index]).set_index(index)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draw the losses, each metric, the rate and the timings, and save to `path` if given."""
         from sparkopt.reporting.plots import plot_result
 
-        figure = plot_result(self.history, self.timings)
+        figure = plot_result(self)
         if path is not None:
             figure.savefig(path, dpi=120)
         return figure

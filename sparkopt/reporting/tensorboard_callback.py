@@ -6,24 +6,29 @@ from typing import Any
 
 from sparkopt.reporting.callback import Callback, Progress, RunInfo
 from sparkopt.reporting.result import FitResult
-from sparkopt.reporting.trackers import epoch_figures, require_extra
+from sparkopt.reporting.trackers import epoch_figures, figures, late_figures, require_extra
+
+_QUEUED_EVENTS = 10_000  # so that steps do not wait for the thread that writes
 
 
 class _Fit(threading.local):
     """Per thread, since a CrossValidator runs several fits at once."""
 
     writer: Any = None
-    steps_per_epoch = 0
-    first_step = 0
-    last_step = 0
+    offset = 0  # from the trainer's steps to those of the curves
+    last_step = 0  # of the curves
+    new_step: int | None = None  # the trainer's latest, until `on_progress` has seen it
+    earlier_steps = 0  # of the trainer's earlier fits, which `Progress` does not count
+    last_epoch: dict[str, Any]
 
 
 class TensorBoardCallback(Callback):
     """Writes a run's curves into `log_dir` as TensorBoard events.
 
-    Each figure of the history becomes `epoch/<name>`, and the loss, the rate and the speed within
-    an epoch become `step/<name>`. All curves are drawn against the step. A resumed run, or another
-    fit with the same callback, continues them.
+    Each figure of the history becomes `epoch/<name>`, of a validation `validation/<name>`, and of
+    a single step `batch/<name>`. The loss so far in the epoch, the rate and the speed become
+    `step/<name>`. All curves are drawn against the step. A resumed run, or another fit with the
+    same callback, continues them.
 
     Example:
         >>> from pathlib import Path
@@ -48,32 +53,52 @@ class TensorBoardCallback(Callback):
         from torch.utils.tensorboard import SummaryWriter
 
         fit = self._fit
-        fit.steps_per_epoch = run.steps_per_epoch
-        if not run.history:
-            fit.first_step = fit.last_step
-        next_step = fit.first_step + len(run.history) * run.steps_per_epoch + 1
+        is_resumed = bool(run.history or (run.step and not fit.last_step))
+        if not is_resumed:
+            fit.offset = fit.last_step - run.step
+        fit.new_step, fit.earlier_steps = None, 0
+        fit.last_epoch = run.history[-1] if run.history else {}
+        next_step = fit.offset + run.step + 1
         # Purging hides what a killed run wrote after its last checkpoint.
-        fit.writer = SummaryWriter(self.log_dir, purge_step=next_step if run.history else None)
+        fit.writer = SummaryWriter(
+            self.log_dir, purge_step=next_step if is_resumed else None, max_queue=_QUEUED_EVENTS
+        )
         rows = [f"| {name} | {value} |" for name, value in sorted(run.parameters.items())]
         table = "\n".join(["| parameter | value |", "| --- | --- |", *rows])
         fit.writer.add_text("parameters", table, next_step)
 
+    def on_steps(self, records: list[dict[str, Any]]) -> None:
+        for record in records:
+            self._write("batch", figures(record), record["step"])
+            self._fit.new_step = record["step"]
+
     def on_progress(self, progress: Progress) -> None:
-        names = ("loss", "lr", "rows_per_second")
-        self._write("step", {name: getattr(progress, name) for name in names}, progress.step)
+        fit = self._fit
+        if fit.new_step is not None:
+            fit.earlier_steps, fit.new_step = fit.new_step - progress.step, None
+        values = {name: getattr(progress, name) for name in ("loss", "lr", "rows_per_second")}
+        self._write("step", values, fit.earlier_steps + progress.step)
+
+    def on_validation(self, record: dict[str, Any]) -> None:
+        values = {name.removeprefix("val_"): value for name, value in figures(record).items()}
+        self._write("validation", values, record["step"])
+        self._fit.writer.flush()
 
     def on_epoch_end(self, record: dict[str, Any]) -> None:
-        self._write("epoch", epoch_figures(record), record["epoch"] * self._fit.steps_per_epoch)
+        self._fit.last_epoch = record
+        self._write("epoch", epoch_figures(record), record["step"])
         self._fit.writer.flush()
 
     def on_fit_end(self, result: FitResult) -> None:
+        if late := late_figures(result.history, self._fit.last_epoch):
+            self._write("epoch", late, result.history[-1]["step"])
         self._fit.writer.close()
 
     def on_fit_error(self, error: BaseException) -> None:
         self._fit.writer.close()
 
-    def _write(self, section: str, figures: dict[str, float], step: int) -> None:
+    def _write(self, section: str, values: dict[str, float], step: int) -> None:
         fit = self._fit
-        fit.last_step = fit.first_step + step
-        for name, value in figures.items():
+        fit.last_step = fit.offset + step
+        for name, value in values.items():
             fit.writer.add_scalar(f"{section}/{name}", value, fit.last_step)

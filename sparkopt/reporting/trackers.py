@@ -1,6 +1,6 @@
 """What the TensorBoard and MLflow callbacks have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,8 +10,17 @@ def require_extra(package: str, user: str) -> None:
         raise ImportError(f'{user} needs {package}: pip install "sparkopt[{package}]"')
 
 
-def epoch_figures(record: Mapping[str, Any]) -> dict[str, float]:
-    """The entries of a history record that are worth a curve."""
+def figures(record: Mapping[str, Any]) -> dict[str, float]:
+    """The entries of a record of an epoch, a validation or a step that are worth a curve."""
     counters = ("epoch", "step", "rows", "val_rows")
-    figures = {name: float(value) for name, value in record.items() if name not in counters}
-    return figures | {"rows_per_second": record["rows"] / record["seconds"]}
+    return {name: float(value) for name, value in record.items() if name not in counters}
+
+
+def epoch_figures(record: Mapping[str, Any]) -> dict[str, float]:
+    return figures(record) | {"rows_per_second": record["rows"] / record["seconds"]}
+
+
+def late_figures(history: Sequence[Mapping[str, Any]], told: Mapping[str, Any]) -> dict[str, float]:
+    """What the last epoch gained after it was `told`: the validation that ended the fit."""
+    last = history[-1] if history and history[-1]["epoch"] == told.get("epoch") else {}
+    return {name: value for name, value in figures(last).items() if name not in told}

@@ -1,11 +1,17 @@
 import os
+from functools import partial
 from importlib.metadata import version
 
+import pyarrow as pa
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
+from sparkopt import Trainer
+from sparkopt.data.columns import input_shapes
 from sparkopt.reporting import RunInfo
+from tests import in_process
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
@@ -23,7 +29,23 @@ def points(spark):
 
 def run_info(model=None, *, inputs=None, history=(), **parameters):
     shapes = inputs or {None: ((3,), "float32")}
-    return RunInfo(model or nn.Linear(3, 2), parameters, shapes, 40, 2, 5, list(history))
+    sizes = {"step": 5 * len(history), "total_steps": 10}
+    return RunInfo(model or nn.Linear(3, 2), parameters, shapes, 40, 2, 5, list(history), **sizes)
+
+
+def fit_in_process(model, table, callbacks, *, loss=F.cross_entropy, **options):
+    """A function that fits with batches of 4 and validates on the training rows."""
+    sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+    options = {"batch_size": 4, "num_workers": 2, "progress": False} | options
+    trainer = Trainer(model, loss, sgd, callbacks=callbacks, **options)
+    return partial(in_process.fit, trainer, pa.table(table), pa.table(table))
+
+
+@pytest.fixture
+def described(monkeypatch):
+    """Rows that tell their shapes, as those of a DataFrame do."""
+    shapes = property(lambda rows: input_shapes(rows.packed.schema, "float32"))
+    monkeypatch.setattr(in_process.Rows, "input_shapes", shapes)
 
 
 def record(epoch, **figures):
