@@ -32,13 +32,14 @@ class _Curve(NamedTuple):
 
 def plot_result(result: FitResult) -> Figure:
     panels = _panels(result)
+    unit = "step" if all("step" in record for record in result.history) else "epoch"
     figure = _DisplayedFigure(figsize=(3.6 * (len(panels) + 1), 3.2), layout="constrained")
     *all_axes, bars = figure.subplots(1, len(panels) + 1)
     for axes, (title, curves) in zip(all_axes, panels.items(), strict=True):
         for label, records, key in curves:
-            if points := [(record["step"], record[key]) for record in records if key in record]:
+            if points := [(record[unit], record[key]) for record in records if key in record]:
                 axes.plot(*zip(*points, strict=True), label=label, **_STYLES[label])
-        axes.set(title=title, xlabel="step")
+        axes.set(title=title, xlabel=unit)
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
         if len(axes.lines) > 1:

@@ -1,7 +1,7 @@
 """Scoring Arrow columns with a model, for `predict` and for MLflow. It needs no Spark."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -166,8 +166,8 @@ class Scorer:
         if not (self._output_follows_length or self._may_follow_length(alike)):
             return [alike.rows]
         groups = defaultdict(list)
-        for row in alike.rows:
-            groups[self._input_shapes(alike, row)].append(row)
+        for row, length in zip(alike.rows, self._lengths(alike), strict=True):
+            groups[length].append(row)
         if len(groups) > 1 and not self._output_follows_length:
             examples = np.array([rows[0] for rows in groups.values()])
             found = (shapes for _, shapes in self._output_shapes(alike, examples))
@@ -176,6 +176,12 @@ class Scorer:
                 return [alike.rows]
             self._output_follows_length = True
         return list(map(np.array, groups.values()))
+
+    def _lengths(self, alike: _Alike) -> Iterable[Hashable]:
+        if self._program.preparation.is_custom:
+            return (self._input_shapes(alike, row) for row in alike.rows)
+        padded = (own for own in alike.pack(alike.rows).columns if pa.types.is_list(own.type))
+        return zip(*(own.value_lengths().to_pylist() for own in padded), strict=True)
 
     def _may_pad(self, alike: _Alike) -> bool:
         if self._program.preparation.is_custom:
