@@ -86,12 +86,12 @@ class Preparation:
     ) -> Batch:
         batch = to_batch(packed, self.dtype, device, label_dtype)
         if self.collate_fn is not None:
-            collated = _call_in_mode(self.collate_fn, batch.inputs, training, self._asks_mode[0])
-            inputs, target = _inputs_and_target(collated, self.needs_target)
+            collated = call_in_mode(self.collate_fn, batch.inputs, training, self._asks_mode[0])
+            inputs, target = inputs_and_target(collated, self.needs_target)
             target = placed(target, device, label_dtype or self.dtype)
             batch = batch._replace(inputs=placed(inputs, device, self.dtype), target=target)
         if self.transform is not None:
-            inputs = _call_in_mode(self.transform, batch.inputs, training, self._asks_mode[1])
+            inputs = call_in_mode(self.transform, batch.inputs, training, self._asks_mode[1])
             batch = batch._replace(inputs=placed(inputs, device, self.dtype))
         if batch.target is None and isinstance(batch.inputs, Mapping):
             batch = batch._replace(target=batch.inputs.get("labels"))
@@ -99,23 +99,23 @@ class Preparation:
 
     @cached_property
     def _asks_mode(self) -> tuple[bool, bool]:
-        return _has_training_parameter(self.collate_fn), _has_training_parameter(self.transform)
+        return has_training_parameter(self.collate_fn), has_training_parameter(self.transform)
 
 
-def _has_training_parameter(function: Any) -> bool:
+def has_training_parameter(function: Any) -> bool:
     try:
         return function is not None and "training" in inspect.signature(function).parameters
     except ValueError:  # a builtin
         return False
 
 
-def _call_in_mode(function: Callable[..., Any], value: Any, training: bool, asks: bool) -> Any:
+def call_in_mode(function: Callable[..., Any], value: Any, training: bool, asks: bool) -> Any:
     if isinstance(function, nn.Module):
         function.train(training)
     return function(value, training=training) if asks else function(value)
 
 
-def _inputs_and_target(collated: Any, needs_target: bool) -> tuple[Any, Any]:
+def inputs_and_target(collated: Any, needs_target: bool) -> tuple[Any, Any]:
     if isinstance(collated, Mapping) and all(isinstance(key, str) for key in collated):
         return collated, collated.get("labels")
     if isinstance(collated, tuple | list) and len(collated) == 2:

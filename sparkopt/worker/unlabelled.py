@@ -1,9 +1,7 @@
 """Running a `collate_fn` that was written for training on rows that have no label."""
 
 import copy
-import random
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,7 +10,8 @@ import torch
 from torch import Tensor
 
 from sparkopt.errors import WorkerError
-from sparkopt.worker.preparation import _call_in_mode, _has_training_parameter, _inputs_and_target
+from sparkopt.worker.preparation import call_in_mode, has_training_parameter, inputs_and_target
+from sparkopt.worker.seeds import draws_kept
 
 Row = dict[str, Any]
 StandIn = Callable[[Row, int], Any]
@@ -34,8 +33,8 @@ class Unlabelled:
     """Fills in the columns that `collate_fn` misses, once they are seen to make only the target."""
 
     def __init__(self, collate_fn: Callable[..., Any]) -> None:
-        asks = _has_training_parameter(collate_fn)
-        self._collate = partial(_call_in_mode, collate_fn, training=False, asks=asks)
+        asks = has_training_parameter(collate_fn)
+        self._collate = partial(call_in_mode, collate_fn, training=False, asks=asks)
         self._labels: list[str] = []
         self._stand_in: StandIn = _number
         self._is_settled = False
@@ -79,7 +78,7 @@ class Unlabelled:
 
     def _makes_only_the_target(self, rows: list[Row], labels: list[str], stand_in: StandIn) -> bool:
         try:
-            with _draws_undone():
+            with draws_kept():
                 inputs, target = self._split(rows, labels, stand_in, 0)
             other_inputs, other_target = self._split(rows, labels, stand_in, 1)
             return _equal(inputs, other_inputs) and not _equal(target, other_target)
@@ -92,7 +91,7 @@ class Unlabelled:
         """The model must not see the target, or it would compute a loss from made-up labels."""
         own = rows if self._is_settled else copy.deepcopy(rows)
         filled = [row | {label: stand_in(row, value) for label in labels} for row in own]
-        inputs, target = _inputs_and_target(self._collate(filled), needs_target=False)
+        inputs, target = inputs_and_target(self._collate(filled), needs_target=False)
         if isinstance(inputs, Mapping):
             inputs = {name: part for name, part in inputs.items() if name != "labels"}
         return inputs, target
@@ -101,15 +100,6 @@ class Unlabelled:
 def _missing_key(error: Exception | None) -> str | None:
     key = error.args[0] if isinstance(error, KeyError) and error.args else None
     return key if isinstance(key, str) else None
-
-
-@contextmanager
-def _draws_undone() -> Iterator[None]:
-    of_python, of_numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
-        yield
-    random.setstate(of_python)
-    np.random.set_state(of_numpy)
 
 
 def _equal(first: Any, second: Any) -> bool:
