@@ -27,6 +27,7 @@ def execute(folder, *arguments):
     variables = {k: v for k, v in os.environ.items() if not k.startswith(("MLFLOW", "PYSPARK"))}
     variables |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MPLBACKEND": "agg"}
     output = run([sys.executable, *arguments], folder, variables)
+    print(output)  # pytest shows it when a figure falls short
     (plot,) = folder.glob("runs/*/*.png")
     assert matplotlib.image.imread(plot).std() > 0.05
     return output
@@ -66,3 +67,41 @@ def test_the_pipeline_is_tuned_saved_and_tracked(tmp_path):
     assert figure_after("test rows:", output) > 0.95
     assert figure_after("(0, 2):", output) == 1
     assert len(list(tmp_path.glob("mlruns/**/MLmodel"))) == 5  # two rates in two folds, and a refit
+
+
+@pytest.mark.slow
+def test_the_text_classifier_beats_a_guess_and_loads_again(tmp_path):
+    output = execute(tmp_path, NOTEBOOKS / "text_classifier.py")
+    tuned = figure_after("tuned model:", output)
+    assert tuned > figure_after("best guess:", output) + 0.25
+    validated = float(re.findall(r"val_accuracy ([\d.]+)", output)[-1])
+    assert tuned == pytest.approx(validated, abs=0.011)  # one row may be a tie
+    assert "breakpoints under: debugger" in output
+
+
+@pytest.mark.slow
+def test_lora_lowers_the_perplexity_and_stores_the_base_model_once(tmp_path):
+    output = execute(tmp_path, NOTEBOOKS / "lora.py")
+    untuned = figure_after("of the untuned model:", output)
+    assert figure_after("of the tuned model:", output) < 0.8 * untuned
+    assert len(list(tmp_path.glob("runs/lora/checkpoints/step-*/manifest.json"))) == 3
+    base = figure_after("base model:", output)
+    assert base < figure_after("all checkpoints:", output) < 1.1 * base
+    assert (tmp_path / "runs/lora/adapter/adapter_model.safetensors").is_file()
+
+
+@pytest.mark.slow
+def test_simclr_beats_chance_and_the_untrained_encoder(tmp_path):
+    output = execute(tmp_path, NOTEBOOKS / "simclr.py")
+    trained = figure_after("of the trained encoder:", output)
+    assert trained > figure_after("chance:", output) + 0.6
+    assert trained > figure_after("of the untrained encoder:", output) + 0.01
+
+
+@pytest.mark.slow
+def test_the_recommender_finds_the_genres(tmp_path):
+    output = execute(tmp_path, "-c", AS_CELLS, NOTEBOOKS / "two_tower.py")
+    assert figure_after("of the untrained model:", output) == pytest.approx(0.5, abs=0.05)
+    assert figure_after("of the trained model:", output) > 0.83
+    recommended = re.search(r"Recommended items: (.*)", output)[1].split()
+    assert sum(item.endswith("7") for item in recommended) >= 7
