@@ -16,7 +16,7 @@ from tests.exactness.problem import ROWS, X, Y, assert_told, mlp, plain, sgd, ta
 from tests.support import assert_same_model
 
 WEIGHTS = torch.tensor([1, 1, 10], dtype=torch.float64)
-MOSTLY_IGNORED = Y.where(torch.arange(ROWS) % 3 == 0, -100)
+MOSTLY_IGNORED = Y.where(torch.arange(ROWS) % 4 == 1, -100)
 EXACT = {
     "a module with class weights": (nn.CrossEntropyLoss(WEIGHTS), Y),
     "a function with ignored targets": (F.cross_entropy, MOSTLY_IGNORED),
