@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sparkopt.checkpoint.store import Checkpoints
+from sparkopt.cluster.cleanup import Cleanup
 from sparkopt.data.selection import Columns, Features, Selection
 from sparkopt.optim import KFAC
 from sparkopt.optim.checks import require_choice
@@ -52,6 +53,7 @@ class Trainer:
         num_workers: None means the cluster's task slots, at most `batch_size`.
         min_workers: How few the barrier engine may go on with when lost slots do not return.
         engine: "rdd" runs anywhere; "barrier" holds its slots and is far faster for short steps.
+            "auto" takes "barrier" where the session allows it, and "rdd" elsewhere.
         scheduler: A scheduler, a function `(optimizer, steps_per_epoch, epochs)` that makes one,
             or a list of these.
         transform: Applied to each batch of inputs, with `training=` if it has that parameter.
@@ -208,10 +210,10 @@ class Trainer:
         startup = Startup(self._options, objects, self._selection, frames)
         self._require_validation(objects, length, validation)
 
-        with ExitStack() as stack:
+        with Cleanup() as stack:
             with timings.of("startup"):
                 store = self._checkpoints(stack)
-                snapshots = Snapshots(store, self._options, objects, self._schedules)
+                snapshots = Snapshots(store, startup.options, objects, self._schedules)
             fit = startup.open(stack, timings)
             position = snapshots.begin(self._position.for_next_fit(), fit, length)
             self._require_validation(objects, length, validation)  # a factory's scheduler may
@@ -249,9 +251,9 @@ class Trainer:
         """
         objects = self._objects()
         startup = Startup(self._options, objects, self._selection, {"validation": df})
-        with ExitStack() as stack:
+        with Cleanup() as stack:
             fit = startup.open(stack, Timings())
-            return evaluate(self._options, fit, objects, startup.workers)
+            return evaluate(startup.options, fit, objects, startup.workers)
 
     def _objects(self) -> UserObjects:
         """Made again for each fit, since the user may freeze layers or add groups in between."""

@@ -112,6 +112,9 @@ class InProcess(Engine):
     def shard_state(self, rank):
         return self._shards[rank]
 
+    def visit_local_states(self, visit):
+        return [visit(rank, own) for rank, own in enumerate(self._locals)]
+
     def close(self):
         pass
 

@@ -33,7 +33,7 @@ class FrozenParts:
             Parts(folder, checksums).verified(_PART)  # a resumed run finds them there
         except (Damaged, FileNotFoundError):
             for name, content in files.items():
-                folder.write(name, content)
+                folder.write(name, *content)
         self._written[frozenset(frozen)] = checksums
         return checksums
 

@@ -10,7 +10,7 @@ from sparkopt.errors import CheckpointError
 
 _SUFFIXES = (".json", ".safetensors")
 
-Files = dict[str, bytes]
+Files = dict[str, tensor_tree.Buffers]
 
 
 class Damaged(Exception):
@@ -25,27 +25,34 @@ class Parts:
     def write(self, part: str, tree: Any) -> None:
         files = encoded(part, tree)
         for name, content in files.items():
-            self.folder.write(name, content)
+            self.folder.write(name, *content)
         self.checksums |= checksums_of(files)
 
     def read(self, part: str) -> Any:
-        return tensor_tree.decode(*self.verified(part).values())
+        return tensor_tree.decode(*self.verified(part))
 
-    def verified(self, part: str) -> Files:
+    def verified(self, part: str) -> list[bytes]:
         files = {part + suffix: self.folder.read(part + suffix) for suffix in _SUFFIXES}
-        for name, checksum in checksums_of(files).items():
-            if checksum != self.checksums.get(name):
+        for name, content in files.items():
+            if _checksum([content]) != self.checksums.get(name):
                 raise Damaged(f"{name} does not match its checksum")
-        return files
+        return list(files.values())
 
 
 def encoded(part: str, tree: Any) -> Files:
     try:
-        contents = tensor_tree.encode(tree)
+        contents = tensor_tree.buffers(tree)
     except TypeError as error:
         raise CheckpointError(f"The state cannot be saved without pickle: {error}.") from None
     return {part + suffix: content for suffix, content in zip(_SUFFIXES, contents, strict=True)}
 
 
 def checksums_of(files: Files) -> dict[str, str]:
-    return {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    return {name: _checksum(content) for name, content in files.items()}
+
+
+def _checksum(content: tensor_tree.Buffers) -> str:
+    digest = hashlib.sha256()
+    for buffer in content:
+        digest.update(buffer)
+    return digest.hexdigest()

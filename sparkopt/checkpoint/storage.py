@@ -37,10 +37,11 @@ class Folder:
         with self._filesystem.open_input_stream(f"{self._path}/{name}", compression=None) as file:
             return file.read()
 
-    def write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, *content: bytes | memoryview) -> None:
         self._filesystem.create_dir(self._path)
         with self._filesystem.open_output_stream(f"{self._path}/{name}", compression=None) as file:
-            file.write(content)
+            for buffer in content:
+                file.write(buffer)
 
     def delete(self, name: str) -> None:
         """Remove a file, or a folder with all it holds, if it is there."""

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from sparkopt.checkpoint.format import local_from_tree, to_tree, update_from_tree
 from sparkopt.checkpoint.frozen import FrozenParts, read_frozen
+from sparkopt.checkpoint.local_states import LocalStates, part_name
 from sparkopt.checkpoint.parts import Damaged, Parts
 from sparkopt.checkpoint.storage import Folder
 from sparkopt.errors import CheckpointError
@@ -44,7 +45,7 @@ class Checkpoints:
         self._uri, self._keep = uri, keep
         self._inherited: set[bytes] | None = None  # the manifests that were there at `claim`
         self._own: set[bytes] = set()
-        self._frozen = FrozenParts()
+        self._frozen, self._local_states = FrozenParts(), LocalStates()
         with self._storage("open"):
             self.folder = Folder(uri)
 
@@ -69,8 +70,7 @@ class Checkpoints:
             parts.write("model", state.tensors)
             parts.write("update", update)
             parts.write("run", run | {"local_states": state.workers})
-            for worker in range(state.workers):
-                parts.write(f"worker-{worker}", to_tree(state.local(worker)))
+            self._local_states.write(parts, state)
             content = json.dumps(manifest | {"sha256": parts.checksums}, indent=1).encode()
             self._own.add(content)
             (self.folder / name).write(_MANIFEST, content)
@@ -178,11 +178,11 @@ def _read(parts: Parts) -> Checkpoint:
     run, update = parts.read("run"), parts.read("update")
     workers = run.pop("local_states")
     for worker in range(workers):
-        parts.verified(f"worker-{worker}")
+        parts.verified(part_name(worker))
 
     def local(worker: int) -> LocalState:
         try:
-            return local_from_tree(parts.read(f"worker-{worker}")) if workers else None
+            return local_from_tree(parts.read(part_name(worker))) if workers else None
         except (Damaged, OSError) as error:
             raise CheckpointError(
                 f"The checkpoint {parts.folder} changed while in use ({error}); give each run its "

@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,19 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from sparkopt.optim import wire
+
+Buffers = list[bytes | memoryview]
+"""The content of a file, end to end."""
+
 
 def encode(tree: Any) -> tuple[bytes, bytes]:
-    """Raises TypeError for a value that only pickle could store."""
+    structure, tensors = map(b"".join, buffers(tree))
+    return structure, tensors
+
+
+def buffers(tree: Any) -> tuple[Buffers, Buffers]:
+    """Both files, with no copy of a tensor. Raises TypeError for what only pickle could store."""
     tensors: dict[str, Tensor] = {}
 
     def plain(value: Any, path: str) -> Any:
@@ -30,10 +41,7 @@ def encode(tree: Any) -> tuple[bytes, bytes]:
         if isinstance(value, Tensor):
             while path in tensors:
                 path += "'"
-            # A copy, since safetensors refuses views of one storage.
-            tensors[path] = (
-                value.detach().to_dense().cpu().clone(memory_format=torch.contiguous_format)
-            )
+            tensors[path] = value.detach().to_dense().cpu()
             return {"tensor": path}
         if isinstance(value, list | tuple):
             items = [plain(item, f"{path}/{index}") for index, item in enumerate(value)]
@@ -46,7 +54,25 @@ def encode(tree: Any) -> tuple[bytes, bytes]:
         )
 
     structure = plain(tree, "")
-    return json.dumps(structure).encode(), safetensors.torch.save(tensors)
+    return [json.dumps(structure).encode()], _safetensors(tensors)
+
+
+def _safetensors(tensors: Mapping[str, Tensor]) -> Buffers:
+    """The library's own `save` would hold three copies of them, and refuses views."""
+    header, contents, end = {}, [], 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
+        contents.append(wire.bytes_of(tensor).data)
+        extent = [end, end := end + len(contents[-1])]
+        header[name] = {"dtype": _name(tensor.dtype), "shape": tensor.shape, "data_offsets": extent}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return [len(text).to_bytes(8, "little"), text, *contents]
+
+
+@cache
+def _name(dtype: torch.dtype) -> str:
+    file = safetensors.torch.save({"one": torch.zeros(1, dtype=dtype, device="cpu")})
+    return safetensors.deserialize(file)[0][1]["dtype"]
 
 
 def decode(structure: bytes, tensor_file: bytes) -> Any:

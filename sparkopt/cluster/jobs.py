@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from py4j.protocol import Py4JJavaError
+from py4j.protocol import Py4JError, Py4JJavaError
 from pyspark import SparkContext
 from pyspark.errors import PySparkException
 
 from sparkopt.cluster import interrupts
+from sparkopt.cluster.cleanup import Cleanup
 from sparkopt.cluster.tasks import TaskFault
 from sparkopt.errors import (
     ClusterError,
@@ -92,20 +93,20 @@ class Jobs:
             threading.Thread(
                 target=self._watch, args=(timeout, finished, expired), daemon=True
             ).start()
-        try:
-            yield
-        except (Py4JJavaError, PySparkException) as error:
-            if timeout is not None and expired.is_set():
-                raise timed_out(f"The job for {description}", timeout) from None
-            raise diagnose(error, reads_input) from None
-        except BaseException:
-            # Before anything is cleaned up: Spark's scheduler dies if a live job loses a shuffle.
-            self.cancel()
-            raise
-        finally:
-            finished.set()
-            self.context.removeJobTag(self.tag)
-            self.context.setLocalProperty(_DESCRIPTION, previous)
+        with Cleanup() as afterwards:
+            afterwards.callback(self.context.setLocalProperty, _DESCRIPTION, previous)
+            afterwards.callback(self.context.removeJobTag, self.tag)
+            afterwards.callback(finished.set)
+            try:
+                yield
+            except (Py4JJavaError, PySparkException) as error:
+                if timeout is not None and expired.is_set():
+                    raise timed_out(f"The job for {description}", timeout) from None
+                raise diagnose(error, reads_input) from None
+            except BaseException:
+                # Before anything else: Spark's scheduler dies if a live job loses a shuffle.
+                afterwards.callback(self.cancel)
+                raise
 
     def in_background(self, work: Callable[[], None]) -> threading.Thread:
         """Run jobs on a thread that inherits this one's job group and scheduler pool."""
@@ -123,11 +124,17 @@ class Jobs:
     @contextmanager
     def supervised(self) -> Iterator[None]:
         """Let Ctrl-C and SIGTERM raise an exception, and leave no job running."""
-        with interrupts.plain():
+        with interrupts.plain(), Cleanup() as afterwards:
+            afterwards.callback(self.cancel)
             try:
                 yield
-            finally:
-                self.cancel()
+            except (Py4JError, ConnectionError) as error:
+                if self._has_jvm():
+                    raise
+                raise ClusterError(
+                    "Spark's JVM on the driver has died, most often for lack of memory; raise "
+                    "spark.driver.memory, and start a new session."
+                ) from error
 
     def cancel(self) -> None:
         """Cancel our jobs, and give their tasks a few seconds to die."""
@@ -150,6 +157,11 @@ class Jobs:
             return False, 0
         found = map(tracker.getStageInfo, sorted(job.stageIds)[stages])
         return job.status == "RUNNING", sum(stage.numActiveTasks for stage in found if stage)
+
+    def _has_jvm(self) -> bool:
+        with suppress(Py4JError, ConnectionError):
+            return self.context.defaultParallelism > 0
+        return False
 
     def _watch(self, timeout: float, finished: threading.Event, expired: threading.Event) -> None:
         while not finished.wait(timeout):
@@ -181,6 +193,11 @@ def diagnose(error: Exception, reads_input: bool = False) -> SparkOptError:
     details = "\n".join(line for line in text.splitlines() if not line.startswith("\t"))
     if "spark.driver.maxResultSize" in text:
         return ClusterError(f"A result is too large; raise spark.driver.maxResultSize.\n{details}")
+    if "java.lang.OutOfMemoryError" in text:
+        return ClusterError(
+            "A JVM ran out of memory; raise spark.executor.memory, or in local mode "
+            f"spark.driver.memory.\n{details}"
+        )
     hung_up = _SPARK_HUNG_UP.search(text) if reads_input else re.search(_HANG_UP, text)
     if not in_python and (hung_up or _LOSS.search(text)):
         return WorkerLostError(f"A worker or an executor was lost.\n{details}")

@@ -1,15 +1,17 @@
 """What a cluster offers, and whether that is enough, asked before any training starts."""
 
 import logging
+import math
 import pickle
 import time
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Any
 
-from pyspark import Broadcast, SparkContext, TaskContext
+from pyspark import SparkContext, TaskContext
 from pyspark.sql import DataFrame
 
+from sparkopt.cluster.broadcasts import Published
 from sparkopt.errors import ClusterError, WorkerError, missing_module
 
 logger = logging.getLogger("sparkopt")
@@ -33,6 +35,14 @@ def is_enabled(context: SparkContext, key: str) -> bool:
     return str(context.getConf().get(key, "false")).strip().lower() == "true"
 
 
+def is_local(context: SparkContext) -> bool:
+    return str(context.master).partition("[")[0] == "local"
+
+
+def assigns_gpus(context: SparkContext) -> bool:
+    return bool(context.getConf().get("spark.task.resource.gpu.amount"))
+
+
 def task_slots(context: SparkContext) -> int:
     """How many tasks the live executors can run at once, busy or not."""
     scala_context: Any = context._jsc.sc()
@@ -44,8 +54,7 @@ def await_slots(context: SparkContext, wanted: int, seconds: float | None = None
     """The slots once there are `wanted`, or after `seconds`; by default, once start-up is over."""
     if seconds is None:
         seconds = context.startTime / 1000 + _REGISTRATION_SECONDS - time.time()
-    fixed = str(context.master).partition("[")[0] == "local"
-    deadline = time.monotonic() + (0 if fixed else seconds)
+    deadline = time.monotonic() + (0 if is_local(context) else seconds)
     while (slots := task_slots(context)) < wanted and time.monotonic() < deadline:
         time.sleep(0.2)
     return slots
@@ -74,29 +83,35 @@ def await_executors(context: SparkContext, seconds: float) -> None:
         time.sleep(0.5)
 
 
+def result_limit(context: SparkContext) -> float:
+    """The most bytes that one job may return to the driver."""
+    conf: Any = context.getConf()
+    return conf._jconf.getSizeAsBytes("spark.driver.maxResultSize", "1g") or math.inf
+
+
 def check_result_size(context: SparkContext, size: int) -> None:
-    jvm: Any = context._jvm
-    setting = context.getConf().get("spark.driver.maxResultSize", "1g")
-    limit = jvm.org.apache.spark.util.Utils.byteStringAsBytes(setting)
-    if 0 < limit < size:
+    if (limit := result_limit(context)) < size:
         raise ClusterError(
-            f"This model returns about {size / 2**20:.0f} MiB to the driver in one job, more than "
-            f"spark.driver.maxResultSize={setting}; raise it to {(size >> 20) + 1}m or more, or "
-            'use engine="barrier".'
+            f"This model returns {size / 2**20:.1f} MiB to the driver in one job, and "
+            f"spark.driver.maxResultSize allows {limit / 2**20:.1f}; raise it to "
+            f'{(size >> 20) + 2}m or more, or use engine="barrier".'
         )
 
 
-def probe_executors(context: SparkContext, program: Broadcast, tasks: int) -> None:
+def probe_executors(context: SparkContext, program: Published, tasks: int) -> None:
     """Have the executors load the pickled program, which also warms their Python workers."""
+
+    broadcasts = program.broadcasts
 
     # Nested, so that it travels by value and can report that sparkopt itself is missing.
     def load(records: Iterable[Any]) -> Iterator[tuple[str, str]]:
         list(records)
         try:
+            from sparkopt.cluster.broadcasts import frames_in
             from sparkopt.cluster.tasks import run_task
             from sparkopt.worker.device import assigned_gpu, cuda_is_usable
 
-            pickle.loads(program.value)
+            pickle.loads(b"".join(frames_in(broadcasts)))
         except ModuleNotFoundError as error:
             yield "missing", error.name or str(error)
         except Exception as error:

@@ -2,14 +2,14 @@
 
 The first pass packs the rows and shuffles them into buckets of adjacent hashes. The driver sees
 only each bucket's count, which turns a row's place in its bucket into its rank. The second pass
-cuts each bucket into pieces addressed to a worker and a chunk.
+cuts each bucket into pieces addressed to a worker and a shelf; `data.dealing` has that.
 """
 
 import logging
 import pickle
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -20,20 +20,16 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparkopt.cluster import rdds
-from sparkopt.data.columns import Shapes, group_indices, input_shapes, inspect, pack
+from sparkopt.data.columns import Shapes, input_shapes, inspect, pack
+from sparkopt.data.dealing import BUNDLE_BYTES, FAN_OUT, Dealer, by_hash, keyed
 from sparkopt.data.order import Order
 from sparkopt.data.scan import Fingerprint, Scan
 from sparkopt.data.schema import locate
 from sparkopt.data.selection import Selection
-from sparkopt.data.spool import Spool, concatenate, from_blob, gather, to_blob
-from sparkopt.errors import DataError
+from sparkopt.data.shelves import Shelves
+from sparkopt.data.spool import concatenate, to_blob
 
 logger = logging.getLogger("sparkopt")
-
-_MOST_BUCKETS = 2048
-_DEAL_BYTES = 16 << 20  # rows held in memory at a time while dealing a bucket
-
-SAVE_FIRST = "save the DataFrame (for example as Parquet) and train on the saved copy"
 
 
 @dataclass(frozen=True)
@@ -49,25 +45,18 @@ class DataOptions:
     exact_integers: int  # the largest up to which the model's floats hold every integer
 
 
-def by_worker(
-    dataset: str, _: int, pieces: Iterable[tuple[int, int, bytes]]
-) -> Iterator[tuple[int, bytes]]:
-    """Address `Dataset.pieces` to their workers, labelled with their key in a `Spool`."""
-    for worker, chunk, blob in pieces:
-        yield worker, rdds.labelled((dataset, chunk), blob)
-
-
 class Dataset:
     """The valid rows of a DataFrame, held in Spark's shuffle files until `owner` closes."""
 
     def __init__(self, df: DataFrame, name: str, options: DataOptions, owner: ExitStack) -> None:
-        self.name = name
+        self.name, self._owner = name, owner
+        self._dealt: dict[tuple[int, bool], RDD] = {}
         batches = _hashed_batches(df, options)
         context = batches.context
-        count = min(max(batches.getNumPartitions(), context.defaultParallelism), _MOST_BUCKETS)
+        count = min(max(batches.getNumPartitions(), context.defaultParallelism), FAN_OUT)
         # One more partition than buckets carries the scan, so that it is read without the rows.
-        self._shuffled = rdds.deliver(batches, partial(_bucket, options, count), count + 1)
-        rdds.own_shuffle(self._shuffled, owner)
+        bucketed = rdds.Addressed.of(batches, partial(_bucket, options, count))
+        self._shuffled = bucketed.deliver(count + 1, owner)
         scans = rdds.select(self._shuffled, [count])
         scan = pickle.loads(rdds.apply(scans, _merge_scans).collect()[0])
         self._shapes, faults = scan.verdict(name, options.selection.columns, options.skip_invalid)
@@ -93,10 +82,22 @@ class Dataset:
                     *(column, options.exact_integers, largest, column, column),
                 )
 
-    def pieces(self, workers: int) -> RDD:
-        """An RDD of (worker, chunk, blob), for an engine to deliver."""
-        dealer = _Dealer(self.name, self.order, self._shapes, self._buckets, workers)
-        return rdds.pipe(rdds.select(self._shuffled, range(len(self._buckets))), dealer.deal)
+    def shelves(self, workers: int) -> Shelves:
+        return Shelves.of(self.name, self.order, self.total_bytes, workers)
+
+    def dealt(self, workers: int, by_shelf: bool = False) -> RDD:
+        """The pieces in a partition for each worker, or for each worker of each shelf in turn.
+
+        It is the same RDD for every attempt, so Spark deals again only what it has lost.
+        """
+        if (workers, by_shelf) not in self._dealt:
+            shelves = self.shelves(workers)
+            dealer = Dealer(shelves, self._shapes, self._buckets, self.total_bytes, by_shelf)
+            buckets = rdds.select(self._shuffled, range(len(self._buckets)))
+            partitions = workers * (shelves.count if by_shelf else 1)
+            pieces = rdds.Addressed.of(buckets, dealer.deal).deliver(partitions, self._owner)
+            self._dealt[workers, by_shelf] = pieces
+        return self._dealt[workers, by_shelf]
 
 
 def _hashed_batches(df: DataFrame, options: DataOptions) -> RDD:
@@ -120,80 +121,42 @@ def _hashed_batches(df: DataFrame, options: DataOptions) -> RDD:
 def _bucket(
     options: DataOptions, count: int, _: int, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[tuple[int, bytes]]:
-    scan = Scan()
+    scan, pending, size = Scan(), defaultdict[Shapes, list[pa.RecordBatch]](list), 0
+
+    def send() -> Iterator[tuple[int, bytes]]:
+        while pending:
+            shapes, own = pending.popitem()
+            for bucket, rows in by_hash(concatenate(own), count):
+                scan.record(shapes, bucket, Fingerprint.of(rows.column("key").to_numpy()))
+                yield bucket, rdds.labelled(shapes, to_blob(rows))
+
     for batch in filter(len, batches):
-        columns = dict(zip(options.selection.columns, batch.columns[:-1], strict=True))
-        found = inspect(columns, options.selection, options.floats)
-        scan.rows += len(batch)
-        scan.largest_integers |= Counter(found.largest_integers)
-        scan.faults.update({fault: int(mask.sum()) for fault, mask in found.faults.items()})
-        for shapes, rows in found.valid_rows_by_shape():
-            scan.total_bytes[shapes] += int(found.row_bytes[rows].sum())
-            hashes = batch.columns[-1].to_numpy().view(np.uint64)[rows]
-            packed = _keyed(pack(columns, rows, shapes, options.selection, options.floats), hashes)
-            scan.input_shapes[shapes] = input_shapes(packed.schema, options.floats)
-            buckets = (hashes >> np.uint64(32)).astype(np.int64) * count >> 32
-            for bucket, members in group_indices(buckets):
-                scan.record(shapes, bucket, Fingerprint.of(hashes[members]))
-                yield bucket, rdds.labelled(shapes, to_blob(gather(packed, members)))
+        for shapes, rows in _valid_rows(batch, options, scan):
+            pending[shapes].append(rows)
+            size += rows.nbytes
+        if size >= BUNDLE_BYTES:
+            yield from send()
+            size = 0
+    yield from send()
     yield count, pickle.dumps(scan)
+
+
+def _valid_rows(
+    batch: pa.RecordBatch, options: DataOptions, scan: Scan
+) -> Iterator[tuple[Shapes, pa.RecordBatch]]:
+    """Packed, and keyed by their hashes. What else the batch has goes into `scan`."""
+    columns = dict(zip(options.selection.columns, batch.columns[:-1], strict=True))
+    found = inspect(columns, options.selection, options.floats)
+    scan.rows += len(batch)
+    scan.largest_integers |= Counter(found.largest_integers)
+    scan.faults.update({fault: int(mask.sum()) for fault, mask in found.faults.items()})
+    for shapes, rows in found.valid_rows_by_shape():
+        scan.total_bytes[shapes] += int(found.row_bytes[rows].sum())
+        hashes = batch.columns[-1].to_numpy().view(np.uint64)[rows]
+        packed = keyed(pack(columns, rows, shapes, options.selection, options.floats), hashes)
+        scan.input_shapes[shapes] = input_shapes(packed.schema, options.floats)
+        yield shapes, packed
 
 
 def _merge_scans(_: int, scans: Iterable[bytes]) -> Iterator[bytes]:
     yield pickle.dumps(reduce(Scan.merge, map(pickle.loads, scans), Scan()))
-
-
-def _keyed(batch: pa.RecordBatch, keys: np.ndarray) -> pa.RecordBatch:
-    """The batch with its last column, "key", set to `keys`."""
-    fields = [field for field in batch.schema if field.name != "key"]
-    key = pa.array(keys)
-    schema = pa.schema([*fields, pa.field("key", key.type)])
-    return pa.RecordBatch.from_arrays([*batch.columns[: len(fields)], key], schema=schema)
-
-
-@dataclass(frozen=True)
-class _Dealer:
-    name: str
-    order: Order
-    shapes: Shapes
-    buckets: list[Fingerprint]
-    workers: int
-
-    def deal(self, bucket: int, arrivals: Iterable[bytes]) -> Iterator[tuple[int, int, bytes]]:
-        with closing(Spool()) as spool:
-            hashes = [np.empty(0, np.uint64)]
-            for shapes, blob in map(rdds.unlabelled, arrivals):
-                if shapes == self.shapes:
-                    spool.add(bucket, blob)
-                    hashes.append(from_blob(blob).column("key").to_numpy().copy())
-            ranks = self._rank(bucket, np.concatenate(hashes))
-            for rows in _bundles(spool.read(bucket)):
-                lanes, chunks, keys = self.order.place(ranks[: len(rows)])
-                rows, ranks = _keyed(rows, keys), ranks[len(rows) :]
-                for address, members in group_indices(chunks * self.workers + lanes % self.workers):
-                    chunk, worker = divmod(address, self.workers)
-                    yield worker, chunk, to_blob(gather(rows, members))
-
-    def _rank(self, bucket: int, hashes: np.ndarray) -> np.ndarray:
-        if Fingerprint.of(hashes) != self.buckets[bucket]:
-            raise DataError(
-                f"The {self.name} data changed when Spark computed it again; {SAVE_FIRST}."
-            )
-        ranks = np.empty(len(hashes), np.int64)
-        ranks[np.argsort(hashes)] = np.arange(len(hashes))  # equal hashes are equal rows
-        ranks += sum(earlier.rows for earlier in self.buckets[:bucket])
-        return ranks
-
-
-def _bundles(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Join small batches, so that the pieces cut from them are not tiny."""
-    pending: list[pa.RecordBatch] = []
-    size = 0
-    for batch in batches:
-        pending.append(batch)
-        size += batch.nbytes
-        if size >= _DEAL_BYTES:
-            yield concatenate(pending)
-            pending, size = [], 0
-    if pending:
-        yield concatenate(pending)

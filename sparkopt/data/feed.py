@@ -1,39 +1,11 @@
-"""A worker's side of the order: from the pieces it was dealt to its share of each batch."""
+"""A worker's side of the order: from its share of a chunk to its share of each batch."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 
-import numpy as np
 import pyarrow as pa
 
 from sparkopt.data.order import BatchAddress, Order
-from sparkopt.data.spool import Spool, concatenate, gather, rebatch, to_blob
-
-
-def assemble(pieces: Iterable[pa.RecordBatch]) -> pa.RecordBatch | None:
-    """A worker's share of a chunk, sorted by its last column: pieces arrive in no fixed order."""
-    arrived = list(pieces)
-    if not arrived:
-        return None
-    rows = concatenate(arrived)
-    return gather(
-        rows.select(range(rows.num_columns - 1)), np.argsort(rows.column("key").to_numpy())
-    )
-
-
-def spooled_chunk(spool: Spool, dataset: str, chunk: int) -> pa.RecordBatch | None:
-    """A chunk whose pieces were spooled under (dataset, chunk). It is sorted only once."""
-    if (dataset, chunk, "sorted") in spool:
-        return spool.map((dataset, chunk, "sorted"))
-    rows = assemble(spool.read((dataset, chunk)))
-    if rows is not None:
-        spool.add((dataset, chunk, "sorted"), to_blob(rows))
-    return rows
-
-
-def validation_batches(spool: Spool, chunks: int, size: int) -> Iterator[pa.RecordBatch]:
-    """Always in the stored order."""
-    stored = (spooled_chunk(spool, "validation", chunk) for chunk in range(chunks))
-    return rebatch((chunk for chunk in stored if chunk is not None), size)
+from sparkopt.data.spool import gather
 
 
 class Feed:

@@ -6,8 +6,9 @@ Equal rows have adjacent ranks, so they spread over steps and workers. Steps are
 an epoch permutes the chunks, then each lane within a chunk.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,14 +36,14 @@ class Order:
 
     @classmethod
     def of(cls, rows: int, total_bytes: int, batch_size: int, seed: int) -> "Order":
-        steps = _ceil_div(rows, batch_size)
+        steps = ceil_div(rows, batch_size)
         fitting = _CHUNK_BYTES * steps // max(total_bytes, 1)
         chunk_steps = min(max(fitting, _FEWEST_CHUNK_STEPS), _MOST_CHUNK_STEPS)
-        return cls(rows, batch_size, seed, _ceil_div(steps, chunk_steps))
+        return cls(rows, batch_size, seed, ceil_div(steps, chunk_steps))
 
     @property
     def steps(self) -> int:
-        return _ceil_div(self.rows, self.batch_size)
+        return ceil_div(self.rows, self.batch_size)
 
     @property
     def long_lanes(self) -> int:
@@ -53,50 +54,69 @@ class Order:
         """How many a worker serves, which is its share of a full batch."""
         return len(range(worker, self.batch_size, workers))
 
-    def place(self, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The lane, the chunk and the sort key within the chunk of each rank."""
+    def keys(self, ranks: np.ndarray) -> np.ndarray:
+        """The place of each rank in the stored order: its step × batch_size + its lane."""
         past_long = ranks - self.long_lanes * self.steps
         long_lane, long_step = np.divmod(ranks, self.steps)
         short_lane, short_step = np.divmod(past_long, max(self.steps - 1, 1))
         lane = np.where(past_long < 0, long_lane, self.long_lanes + short_lane)
-        step = np.where(past_long < 0, long_step, short_step)
-        return lane, step * self.chunks // self.steps, step * self.batch_size + lane
+        return np.where(past_long < 0, long_step, short_step) * self.batch_size + lane
 
-    def batches(self, epoch: int) -> list[BatchAddress]:
-        """The batches of an epoch in the order of training, a short one last."""
-        batches = [
-            BatchAddress(epoch, chunk, offset, self._batch_rows(chunk, offset))
-            for chunk in np.argsort(self._random(epoch, 0, self.chunks), kind="stable").tolist()
-            for offset in range(self._chunk_steps(chunk))
-        ]
-        return sorted(batches, key=lambda address: address.rows < self.batch_size)
+    def locate(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The lane and the chunk of each key."""
+        step, lane = np.divmod(keys, self.batch_size)
+        return lane, step * self.chunks // self.steps
+
+    def batches(self, epoch: int) -> "Epoch":
+        return Epoch(self, epoch, np.argsort(self._random(epoch, 0, self.chunks), kind="stable"))
 
     def shuffle(self, epoch: int, chunk: int, worker: int, workers: int) -> list[np.ndarray]:
         """For each offset, a worker's rows as indices into its sorted share of the chunk."""
-        steps = self._chunk_steps(chunk)
+        steps = self.chunk_steps(chunk)
         keys = self._random(epoch, chunk + 1, (steps, self.batch_size))
-        keys[-1, self._batch_rows(chunk, steps - 1) :] = np.inf  # short lanes have no row there
+        keys[-1, self.batch_rows(chunk, steps - 1) :] = np.inf  # short lanes have no row there
         stored_steps = np.argsort(keys[:, worker::workers], axis=0, kind="stable")
         lanes = stored_steps.shape[1]
         indices = stored_steps * lanes + np.arange(lanes)
         return [
-            indices[offset, : len(range(worker, self._batch_rows(chunk, offset), workers))]
+            indices[offset, : len(range(worker, self.batch_rows(chunk, offset), workers))]
             for offset in range(steps)
         ]
 
-    def _first_step(self, chunk: int) -> int:
-        return _ceil_div(chunk * self.steps, self.chunks)
+    def first_step(self, chunk: Any) -> Any:
+        """Of a chunk, or of each in an array."""
+        return ceil_div(chunk * self.steps, self.chunks)
 
-    def _chunk_steps(self, chunk: int) -> int:
-        return self._first_step(chunk + 1) - self._first_step(chunk)
+    def chunk_steps(self, chunk: Any) -> Any:
+        return self.first_step(chunk + 1) - self.first_step(chunk)
 
-    def _batch_rows(self, chunk: int, offset: int) -> int:
-        last = self._first_step(chunk) + offset == self.steps - 1
+    def batch_rows(self, chunk: int, offset: int) -> int:
+        last = self.first_step(chunk) + offset == self.steps - 1
         return self.long_lanes if last else self.batch_size
 
     def _random(self, epoch: int, stream: int, shape: int | tuple[int, int]) -> np.ndarray:
         return np.random.default_rng([self.seed, epoch, stream]).random(shape)
 
 
-def _ceil_div(numerator: int, denominator: int) -> int:
+class Epoch:
+    """The batches of an epoch in the order of training, a short one last. None is listed."""
+
+    def __init__(self, order: Order, number: int, chunks: np.ndarray) -> None:
+        self._order, self._number, self._chunks = order, number, chunks
+        ends_short = (chunks == order.chunks - 1) & (order.long_lanes < order.batch_size)
+        self._starts = np.append(0, np.cumsum(order.chunk_steps(chunks) - ends_short))
+
+    def __iter__(self) -> Iterator[BatchAddress]:
+        return map(self.batch, range(self._order.steps))
+
+    def batch(self, step: int) -> BatchAddress:
+        order, visit = self._order, int(self._starts.searchsorted(step, side="right")) - 1
+        if visit < order.chunks:
+            chunk, offset = int(self._chunks[visit]), step - int(self._starts[visit])
+        else:
+            chunk, offset = order.chunks - 1, order.chunk_steps(order.chunks - 1) - 1
+        return BatchAddress(self._number, chunk, offset, order.batch_rows(chunk, offset))
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)

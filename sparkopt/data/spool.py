@@ -58,6 +58,20 @@ def rebatch(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordB
         yield concatenate(pending)
 
 
+def bundles(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
+    """Join small batches up to `size` bytes, so that the pieces cut from them are not tiny."""
+    pending: list[pa.RecordBatch] = []
+    missing = size
+    for batch in batches:
+        pending.append(batch)
+        missing -= batch.nbytes
+        if missing <= 0:
+            yield concatenate(pending)
+            pending, missing = [], size
+    if pending:
+        yield concatenate(pending)
+
+
 class Spool:
     """Blobs by key in a nameless file, which vanishes even if the process is killed."""
 

@@ -1,17 +1,18 @@
 """What the training loop asks of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from pyspark import Broadcast, SparkContext
+from pyspark import SparkContext
 from torch import Tensor
 
+from sparkopt.cluster.broadcasts import Published
 from sparkopt.cluster.jobs import Jobs
 from sparkopt.data.dataset import Dataset
 from sparkopt.data.order import Order
-from sparkopt.strategies.strategy import Footprint, Placement, Round, Strategy
+from sparkopt.strategies.strategy import Placement, Round, Strategy
 from sparkopt.worker.evaluation import Evaluation
 from sparkopt.worker.model import GlobalModel
 from sparkopt.worker.state import LocalState, UpdateState
@@ -36,7 +37,7 @@ class FitContext:
 
     jobs: Jobs
     options: EngineOptions
-    program: Broadcast  # the pickled `Program`
+    program: Published  # the pickled `Program`
     training: Dataset | None  # None if the model is only evaluated
     validation: Dataset | None
 
@@ -46,11 +47,6 @@ class FitContext:
         dataset = self.training or self.validation
         assert dataset is not None
         return dataset.order
-
-    @property
-    def validation_chunks(self) -> int:
-        assert self.validation is not None
-        return self.validation.order.chunks
 
 
 class Engine(ABC):
@@ -64,7 +60,7 @@ class Engine(ABC):
     @staticmethod
     @abstractmethod
     def check_cluster(
-        context: SparkContext, options: EngineOptions, workers: int, footprint: Footprint
+        context: SparkContext, options: EngineOptions, workers: int, model_bytes: int
     ) -> None:
         """Refuse, before the rows are read, a cluster or a setting that cannot work."""
 
@@ -96,6 +92,10 @@ class Engine(ABC):
 
     @abstractmethod
     def shard_state(self, rank: int) -> UpdateState: ...
+
+    @abstractmethod
+    def visit_local_states(self, visit: Callable[[int, Any], Result]) -> list[Result]:
+        """Call `visit` with each rank and its local state, where that is."""
 
     @abstractmethod
     def close(self) -> None:

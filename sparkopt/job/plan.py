@@ -77,16 +77,16 @@ def complete(config: Config, rows: int, cluster: Cluster) -> Config:
     """
     trainer = config.trainer
     name, options = optimizer_of(config)
-    # A step on "rdd" is several Spark jobs, which only BMUF's blocks make cheap.
-    engine = trainer.engine or (
-        "rdd" if cluster.obstacle_to_barrier or name == "bmuf" else "barrier"
-    )
+    engine = trainer.engine or ("rdd" if name == "bmuf" else "auto")
+    if engine == "auto":
+        engine = "rdd" if cluster.obstacle_to_barrier else "barrier"
     batch_size = trainer.batch_size or _batch_size(rows)
     epochs = trainer.epochs
     if epochs is None and trainer.max_steps is None:
         epochs = min(30, max(10, math.ceil(_FEWEST_STEPS / math.ceil(rows / batch_size))))
 
     workers = math.ceil(rows / _ROWS_PER_WORKER)
+    # A step on "rdd" is several Spark stages, which only BMUF's blocks make cheap.
     if engine == "rdd" and config.optimizer.name is None:
         name, options = "bmuf", {"inner": name, "sync_iter": _STEPS_PER_BLOCK, **options}
     else:
@@ -114,7 +114,7 @@ def describe(given: Config, planned: Config, cluster: Cluster) -> list[str]:
     lengths = {key: getattr(trainer, key) for key in ("epochs", "max_steps", "validate_every")}
     length = ", ".join(f"{key}={count}" for key, count in lengths.items() if count)
     because = ""
-    if given.trainer.engine is None and cluster.obstacle_to_barrier:
+    if given.trainer.engine in (None, "auto") and cluster.obstacle_to_barrier:
         because = f" ({cluster.obstacle_to_barrier})"
     return [
         f"Model: {_as_call(planned.model)}",

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 VARIANTS = ("classic", "nesterov", "fairseq")
@@ -22,8 +23,11 @@ class BlockFilter:
     variant: str
 
     def apply(self, start: Tensor, mean: Tensor, velocity: Tensor) -> None:
-        """Update `start` (W) and `velocity` (D) in place from the workers' mean weights."""
-        block_gradient = start - mean
+        """Update `start` (W) and `velocity` (D) in place from the workers' mean weights.
+
+        `mean` is overwritten.
+        """
+        block_gradient = torch.sub(start, mean, out=mean)
         velocity.mul_(self.momentum).add_(block_gradient, alpha=self.lr)
         if self.variant == "classic":
             start.sub_(velocity)

@@ -113,6 +113,8 @@ def _run_merged(tensors: Sequence[Tensor], collective: Callable[[Tensor], Any]) 
 def _all_to_all(
     group: Any, payloads: list[bytes], device: torch.device | str
 ) -> Iterator[memoryview]:
+    if torch.device(device).type == "cpu":
+        return _swap_bytes(group, payloads)
     sent = [len(payload) for payload in payloads]
     lengths = torch.empty(len(payloads), dtype=torch.int64, device=device)
     options = dist.AllToAllOptions()
@@ -125,6 +127,24 @@ def _all_to_all(
     group.alltoall_base(incoming, outgoing, received, sent, options).wait()
     view = incoming.cpu().numpy().data
     return (view[start:stop] for start, stop in pairwise(accumulate(received, initial=0)))
+
+
+def _swap_bytes(group: Any, payloads: list[bytes]) -> Iterator[memoryview]:
+    """By direct sends, which unlike gloo's collectives need no second thread to wake up."""
+    peers = [peer for peer in range(group.size()) if peer != group.rank()]
+    lengths = torch.zeros(len(payloads), 1, dtype=torch.int64, device="cpu")
+    awaited = [group.recv([lengths[peer]], peer, 0) for peer in peers]
+    sent = [
+        group.send([torch.frombuffer(bytearray(part), dtype=torch.uint8)], peer, tag)
+        for peer in peers
+        for tag, part in enumerate((np.int64(len(payloads[peer])).tobytes(), payloads[peer]))
+    ]
+    for work in awaited:
+        work.wait()
+    incoming = [wire.allocate(length) for (length,) in lengths.tolist()]
+    for work in [*(group.recv([incoming[peer]], peer, 1) for peer in peers), *sent]:
+        work.wait()
+    return (own.numpy().data for own in incoming)
 
 
 def _add(first: Tensor, second: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import io
 import math
 import pickle
 import struct
+from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -20,15 +21,13 @@ from torch import Tensor
 
 _COUNT = struct.Struct("<Q")
 
+FRAME_BYTES = (4 << 20) - 1024  # with its headers, it fills whole regions of a JVM's heap
+FRAME_HEADER = _COUNT.size
+
 
 def dumps(obj: Any) -> bytes:
-    """Serialise as: the number of frames, their lengths, the pickle, then each tensor's bytes."""
-    payloads: dict[int, pickle.PickleBuffer] = {}
-    stream = io.BytesIO()
-    _Pickler(stream, payloads).dump(obj)
-    frames = [stream.getbuffer(), *(payload.raw() for payload in payloads.values())]
-    header = struct.pack(f"<{len(frames) + 1}Q", len(frames), *map(len, frames))
-    return b"".join([header, *frames])
+    """Serialise as: the number of parts, their lengths, the pickle, then each tensor's bytes."""
+    return b"".join(_parts(obj))
 
 
 def loads(data: bytes | bytearray | memoryview) -> Any:
@@ -41,6 +40,70 @@ def loads(data: bytes | bytearray | memoryview) -> Any:
         raise pickle.UnpicklingError(f"the message has {len(view)} bytes, not {edges[-1]}")
     tree, *payloads = (view[start:stop] for start, stop in pairwise(edges))
     return pickle.loads(tree, buffers=payloads)
+
+
+def frames(obj: Any) -> Iterator[bytes]:
+    """The bytes of `dumps` in numbered frames, each made only when it is asked for."""
+    number, pending, room = 0, list[memoryview](), FRAME_BYTES
+    for part in _parts(obj):
+        while len(part) > room:
+            yield b"".join([_COUNT.pack(number), *pending, part[:room]])
+            number, pending, part, room = number + 1, [], part[room:], FRAME_BYTES
+        pending.append(part)
+        room -= len(part)
+    yield b"".join([_COUNT.pack(number), *pending])
+
+
+def messages(stream: Iterable[bytes]) -> Iterator[Any]:
+    """The objects whose `frames` follow one another. It holds one frame at a time."""
+    rest = iter(stream)
+    for first in rest:
+        yield _FrameReader(first, rest).load()
+
+
+def is_first_frame(record: bytes) -> bool:
+    return record.startswith(_COUNT.pack(0))
+
+
+def _parts(obj: Any) -> list[memoryview]:
+    payloads: dict[int, pickle.PickleBuffer] = {}
+    stream = io.BytesIO()
+    _Pickler(stream, payloads).dump(obj)
+    parts = [stream.getbuffer(), *(payload.raw() for payload in payloads.values())]
+    return [memoryview(struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts))), *parts]
+
+
+class _FrameReader:
+    def __init__(self, first: bytes, rest: Iterator[bytes]) -> None:
+        self._rest, self._number = rest, 0
+        self._unread: memoryview
+        self._open(first)
+
+    def load(self) -> Any:
+        (count,) = _COUNT.unpack(self._read(_COUNT.size))
+        tree, *lengths = struct.unpack(f"<{count}Q", self._read(count * _COUNT.size))
+        pickled = self._read(tree)
+        payloads = list(map(allocate, lengths))
+        for payload in payloads:
+            self._fill(payload.numpy().data)
+        return pickle.loads(pickled, buffers=payloads)
+
+    def _read(self, length: int) -> bytearray:
+        self._fill(memoryview(data := bytearray(length)))
+        return data
+
+    def _fill(self, target: memoryview) -> None:
+        while len(target):
+            if not len(self._unread):
+                self._open(next(self._rest, b""))
+            length = min(len(target), len(self._unread))
+            target[:length] = self._unread[:length]
+            target, self._unread = target[length:], self._unread[length:]
+
+    def _open(self, frame: bytes) -> None:
+        if not frame.startswith(_COUNT.pack(self._number)):
+            raise pickle.UnpicklingError(f"frame {self._number} of a message is missing")
+        self._unread, self._number = memoryview(frame)[_COUNT.size :], self._number + 1
 
 
 class _Pickler(pickle.Pickler):
@@ -60,19 +123,31 @@ class _Pickler(pickle.Pickler):
             return _sparse, (_positions(tensor), tensor.values(), shape, tensor.sparse_dim())
         if tensor.layout != torch.strided:
             return NotImplemented
-        payload = pickle.PickleBuffer(_bytes_of(tensor.resolve_conj().resolve_neg().contiguous()))
+        payload = pickle.PickleBuffer(bytes_of(tensor).data)
         self._payloads[id(payload)] = payload
         return _dense, (payload, tensor.dtype, tuple(tensor.shape))
 
 
-def _bytes_of(contiguous: Tensor) -> Any:
+def allocate(length: int) -> Tensor:
+    """So many bytes on the CPU."""
+    if length < FRAME_BYTES:
+        return torch.empty(length, dtype=torch.uint8, device="cpu")
+    # numpy asks Linux for huge pages, which are far quicker to touch first and to read at random.
+    return torch.from_numpy(np.empty(length, np.uint8))
+
+
+def bytes_of(tensor: Tensor) -> np.ndarray:
+    """A view, unless the tensor's memory is not simply its values in order."""
+    contiguous = tensor.resolve_conj().resolve_neg().contiguous()
     # Not view(-1): a tensor of one element counts as contiguous whatever its stride.
     return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8).numpy()
 
 
-def _dense(payload: memoryview, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+def _dense(payload: memoryview | Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    if isinstance(payload, Tensor):  # read from frames into memory of its own
+        return payload.new_empty(0, dtype=dtype).set_(payload.untyped_storage()).view(shape)
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    _bytes_of(tensor)[:] = np.frombuffer(payload, dtype=np.uint8)
+    bytes_of(tensor)[:] = np.frombuffer(payload, dtype=np.uint8)
     return tensor
 
 

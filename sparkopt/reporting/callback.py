@@ -118,7 +118,7 @@ class Callback:
         """The data is checked, and training is about to start."""
 
     def on_progress(self, progress: Progress) -> None:
-        """Some steps are done: a block, or about half a second's worth."""
+        """Some steps are done: a block, or about a second's worth."""
 
     def on_steps(self, records: list[dict[str, Any]]) -> None:
         """The new entries of `FitResult.steps`. A step that is redone comes once."""

@@ -68,6 +68,7 @@ class Preconditioned(Synchronous):
         state = super().collect(holder)
         if self.keeps_residuals:
             state.workers, state.local = self.plan.workers, holder.local_state
+            state.at_workers = holder.visit_local_states
         return state
 
     def open_local(self, rank: int, replica: Replica, state: RecorderState | None) -> "_Recording":

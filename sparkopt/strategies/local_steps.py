@@ -1,7 +1,7 @@
 """BMUF: workers step apart for a block, and the filter then moves them together."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any, NamedTuple, Self
@@ -76,22 +76,20 @@ class LocalSteps(Strategy):
     def collect(self, holder: Holder) -> State:
         model, layout = holder.model(), self.plan.layout
         totals = model.state_totals
-
-        def inner_state(rank: int) -> UpdateState:
-            own: UpdateState = holder.local_state(rank)
-            return replace(own, optimizer=_mean_state(totals, own.optimizer))
-
-        velocity = layout.views(model.velocity.clone())
-        own = {"velocity": velocity, "workers": self.plan.workers, "local": inner_state}
-        return replace(model.state(layout), **own)
+        return replace(
+            model.state(layout),
+            velocity=layout.views(model.velocity.clone()),
+            workers=self.plan.workers,
+            local=lambda rank: _with_mean(totals, holder.local_state(rank)),
+            at_workers=lambda visit: holder.visit_local_states(partial(_visit, visit, totals)),
+        )
 
     def evaluation_weights(self) -> Round[Tensor]:
         return _MeanEvaluationWeights()
 
     def footprint(self, state_bytes: int) -> Footprint:
-        term = self.plan.layout.exchange_bytes + state_bytes * self.averages_state
-        cure = "use more workers without BMUF"
-        return Footprint(term + state_bytes, fetched=state_bytes, summed=term, cure=cure)
+        weights = self.plan.layout.size * self.plan.layout.dtype.itemsize
+        return Footprint(3 * weights + state_bytes, 4 * weights + state_bytes)
 
     def open_local(self, rank: int, replica: Replica, state: UpdateState) -> Shard:
         return Shard(self.plan, rank, self.plan.segments(replica.weights, rank), state)
@@ -206,12 +204,19 @@ def _inner_optimizer(worker: Worker) -> Shard:
     return shard
 
 
+def _with_mean(totals: Keyed, own: UpdateState) -> UpdateState:
+    return replace(own, optimizer=_mean_state(totals, own.optimizer))
+
+
+def _visit(visit: Callable[[int, Any], Any], totals: Keyed, rank: int, own: UpdateState) -> Any:
+    return visit(rank, _with_mean(totals, own))
+
+
 def _mean_of_workers(state: State) -> UpdateState:
     """The inner state from which each of another number of workers starts."""
     local: Any = state.local
     terms = (_state_terms(local(rank).optimizer, 1.0) for rank in range(state.workers))
-    first = local(0)
-    return replace(first, optimizer=_mean_state(reduce(add_by_key, terms), first.optimizer))
+    return _with_mean(reduce(add_by_key, terms), local(0))
 
 
 def _state_terms(states: Mapping[str, Mapping[str, Any]], share: float) -> Keyed:

@@ -46,7 +46,10 @@ class ReplicaPhase(NamedTuple):
 
 
 class ShardPhase(NamedTuple):
-    """Work on a shard. It needs neither the model nor the rows."""
+    """Work on a shard. It needs neither the model nor the rows.
+
+    If it ends a round and changes the shard, it sends only a `Share` of the shard's own weights.
+    """
 
     run: Callable[[Any, Inbox], Exchanges]  # gets what the strategy's `open_shard` made
     reductions: int = 0  # how many times it yields `Statistics`
@@ -66,7 +69,7 @@ class Round(ABC, Generic[Result]):
 
     @abstractmethod
     def conclude(self, plan: Plan, model: Any, outcome: Outcome) -> Result:
-        """Bring the global model up to date. This runs wherever a copy of it is held."""
+        """Bring the global model up to date. This runs wherever a copy or a part of it is held."""
 
 
 class EmaWeights(Round[Tensor]):
@@ -118,13 +121,10 @@ class Placement(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """The most bytes that a strategy puts in one place, for an engine to hold to its limits."""
+    """The bytes of trained weights, and of what training adds to them, that a process must hold."""
 
-    kept: float  # by one worker between two rounds
-    fetched: float  # from one worker for a snapshot
-    shared: float = 0  # by all shards together in one `Share`
-    summed: float = 0  # by one worker in one `SumAtDriver`
-    cure: str = "use more workers"  # if `kept` is too much
+    worker: int
+    driver: int
 
 
 class Holder(Protocol):
@@ -135,6 +135,8 @@ class Holder(Protocol):
     def local_state(self, rank: int) -> Any: ...
 
     def shard_state(self, rank: int) -> UpdateState: ...
+
+    def visit_local_states(self, visit: Callable[[int, Any], Any]) -> list[Any]: ...
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -44,17 +44,17 @@ class Synchronous(Strategy):
         return Placement(model, shard=lambda rank: self._cut(update, rank))
 
     def collect(self, holder: Holder) -> State:
-        update = join_states(map(holder.shard_state, self._distinct_shards()), self.plan)
-        return replace(holder.model().state(self.plan.layout), update=update)
+        state = holder.model().state(self.plan.layout)
+        state.update = join_states(map(holder.shard_state, self._distinct_shards()), self.plan)
+        return state
 
     def evaluation_weights(self) -> Round[Tensor]:
         return _ShareEvaluationWeights()
 
     def footprint(self, state_bytes: int) -> Footprint:
-        layout, slices = self.plan.layout, map(self.plan.slices, range(self.plan.workers))
-        share = max(sum(where.stop - where.start for where in own) for own in slices) / layout.size
-        kept = (layout.exchange_bytes + state_bytes) * share
-        return Footprint(kept, fetched=state_bytes * share, shared=layout.exchange_bytes)
+        layout, shards = self.plan.layout, len(self._distinct_shards())
+        weights, gradient = (n * layout.dtype.itemsize for n in (layout.size, layout.dense_size))
+        return Footprint(weights + 2 * gradient + state_bytes // shards, 2 * weights + state_bytes)
 
     def _cut(self, update: UpdateState, rank: int) -> UpdateState:
         return cut_state(update, self.plan, rank)
@@ -124,7 +124,7 @@ class SynchronousStep(Round[Report]):
             check_finite(step.number, summary.loss, peaks(gradients))
         yield from shard.update(gradients, step, precondition)
         norm = math.nan if shard.grad_norm is None else shard.grad_norm.item()
-        moved = shard.patches(shard.segments, shard.moved_rows)
+        moved = shard.patches(shard.segments, shard.moved_rows) if plan.cuts_tables else []
         yield Share(shard.dense, moved, _Note(summary, shard.loss_scale, norm))
 
     def conclude(self, plan: Plan, model: GlobalModel, outcome: Outcome) -> Report:

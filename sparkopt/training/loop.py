@@ -7,11 +7,12 @@ has fallen due: a report, a validation, the end of an epoch, a snapshot.
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import lru_cache
 
-from sparkopt.data.order import BatchAddress
+from sparkopt.cluster.cleanup import Cleanup
+from sparkopt.data.order import Epoch
 from sparkopt.data.selection import Selection
 from sparkopt.engines.engine import Engine, FitContext
 from sparkopt.errors import CheckpointError, SparkOptError, WorkerLostError
@@ -36,7 +37,7 @@ from sparkopt.worker.timings import Timings
 logger = logging.getLogger("sparkopt")
 
 _ACTIVITIES = ("startup", "data", "compute", "exchange", "scheduling", "validation", "checkpoints")
-_SPAN_SECONDS = 0.5  # of synchronous steps between two words from the driver
+_SPAN_SECONDS = 1.0  # of synchronous steps between two words from the driver
 _HINT_AFTER_SECONDS = 5.0  # of scheduling
 
 
@@ -105,16 +106,18 @@ class Loop:
 
     def _train_through_losses(self) -> Position:
         """Gives the position to report."""
-        state, failures, failed_at = self._snapshots.first_state, 0, -1
+        failures, failed_at, load_state = 0, -1, self._snapshots.first_state
         if not self._steps_left() and self._milestones.is_complete(self.position):
-            self._objects.adopt(state)
+            self._objects.adopt(load_state())
             return self.position
         while True:
             try:
-                return self._attempt(state)
+                return self._attempt(load_state)
             except WorkerLostError as error:
                 self._notice_stop()
                 self.position, state = self._snapshots.go_back()
+                load_state = [state].pop  # so that it is freed once it has been placed
+                del state
                 failures = failures + 1 if self.position.steps == failed_at else 1
                 failed_at = self.position.steps
                 if failures > self._options.max_retries:
@@ -130,11 +133,12 @@ class Loop:
                     self._fit.jobs.context, self._fit.options, self._workers
                 )
 
-    def _attempt(self, state: State) -> Position:
+    def _attempt(self, load_state: Callable[[], State]) -> Position:
         strategy = self._strategy()
-        with closing(self._options.engine_class(self._fit, strategy)) as engine:
+        with Cleanup() as stack:
+            engine = stack.enter_context(closing(self._options.engine_class(self._fit, strategy)))
             with self._timings.of("startup"):
-                engine.start(strategy.place(state))
+                engine.start(strategy.place(load_state()))
             while self._steps_left():
                 self._after_span(engine, self._train_span(engine))
                 if self._snapshots.due and self._steps_left():
@@ -186,9 +190,9 @@ class Loop:
         length = self._objects.steps_to_sync() or min(
             self._pace.steps_in(_SPAN_SECONDS), self._length.steps_to_validation(position)
         )
-        first, length = position.epoch_steps, int(min(length, self._steps_left()))
+        length = int(min(length, self._steps_left(), self._order.steps - position.epoch_steps))
         batches = self._batches_of(position.epochs)
-        steps = [self._next_step(batches) for _ in batches[first : first + length]]
+        steps = [self._next_step(batches) for _ in range(length)]
         reports, timings = engine.run(self._objects.rounds(engine.plan, steps))
 
         seconds = time.monotonic() - began_at
@@ -207,9 +211,10 @@ class Loop:
         self._hint_once()
         return range(steps[0].number, steps[-1].number + 1)
 
-    def _next_step(self, batches: Sequence[BatchAddress]) -> Step:
+    def _next_step(self, batches: Epoch) -> Step:
         position, options = self.position, group_options(self._objects.optimizer)
-        batch, *following = batches[position.epoch_steps : position.epoch_steps + 2]
+        next_two = range(position.epoch_steps, self._order.steps)[:2]
+        batch, *following = map(batches.batch, next_two)
         position.steps += 1
         position.epoch_steps += 1
         self._schedules.after_step()

@@ -97,7 +97,7 @@ class UserObjects:
 
     def is_sharded(self, asked: bool | None) -> bool:
         """If nothing was `asked`, shards are used where they pay."""
-        return self.layout.dense_size >= _SHARDING_PAYS_FROM if asked is None else asked
+        return self.layout.size >= _SHARDING_PAYS_FROM if asked is None else asked
 
     def cut(self, workers: int) -> Cut:
         """Each worker's shard of the dense parameters."""

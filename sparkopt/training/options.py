@@ -64,7 +64,7 @@ class TrainerOptions:
         require_number("timeout", self.timeout, ends="()")
         require_number("slot_timeout", self.slot_timeout)
         require_number("checkpoint_interval", given.get("checkpoint_interval", 0))
-        require_choice("engine", self.engine, list(_ENGINES))
+        require_choice("engine", self.engine, [*_ENGINES, "auto"])
         require_choice("on_invalid", self.on_invalid, ("error", "skip"))
         require_choice("precision", self.precision, list(PRECISIONS))
         require_choice("shard_optimizer", self.shard_optimizer, (None, True, False))

@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from sparkopt.checkpoint.store import Checkpoint, Checkpoints
-from sparkopt.data.dataset import SAVE_FIRST
+from sparkopt.data.dealing import SAVE_FIRST
 from sparkopt.engines.engine import FitContext
 from sparkopt.errors import CheckpointError, DataError
 from sparkopt.training.length import Length
 from sparkopt.training.objects import UserObjects
 from sparkopt.training.options import TrainerOptions
+from sparkopt.training.parked import Parked
 from sparkopt.training.position import Position
 from sparkopt.training.schedules import Schedules
 from sparkopt.worker.optimizer_spec import group_options
@@ -82,14 +83,14 @@ class Snapshots:
             logger.warning("Resuming from step %d of %s.", position.steps, self._store.folder)
         steps = fit.order.steps
         self._schedules.prepare(steps, position, length.steps_left(position, steps))
-        self._start = Checkpoint(self._run(position), found.state if found else objects.state())
+        self._first_run = self._run(position)
+        self._first_state = Parked(found.state if found else objects.state())
         self._found = None
         self._wait(cost=0.0)
         return position
 
-    @property
     def first_state(self) -> State:
-        return self._start.state
+        return self._first_state.state()
 
     @property
     def due(self) -> bool:
@@ -107,7 +108,7 @@ class Snapshots:
 
     def go_back(self) -> tuple[Position, State]:
         """Put the driver's side back to this fit's last snapshot, and give the engine's side."""
-        newest = self._store.newest_own() or self._start
+        newest = self._store.newest_own() or Checkpoint(self._first_run, self.first_state())
         return self._load(newest.run), newest.state
 
     def _wait(self, cost: float) -> None:

@@ -1,25 +1,31 @@
 """From a trainer's arguments and some DataFrames to a cluster that is ready for an engine."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 
 import torch
 from pyspark.sql import DataFrame
 
-from sparkopt.cluster import resources
+from sparkopt.cluster import memory, resources
+from sparkopt.cluster.broadcasts import Published
 from sparkopt.cluster.jobs import Jobs
 from sparkopt.data.dataset import DataOptions, Dataset
 from sparkopt.data.schema import locate
 from sparkopt.data.selection import Selection
+from sparkopt.engines import barrier
 from sparkopt.engines.engine import FitContext
-from sparkopt.strategies.strategy import Footprint
+from sparkopt.errors import ClusterError
 from sparkopt.training.objects import UserObjects
 from sparkopt.training.options import TrainerOptions
 from sparkopt.worker.pickling import pack_for_workers
 from sparkopt.worker.program import input_dtypes
 from sparkopt.worker.tensors import storage_floats
 from sparkopt.worker.timings import Timings
+
+logger = logging.getLogger("sparkopt")
 
 _IMPORT_SECONDS = 120  # that a cold worker may take to load torch, however short `timeout` is
 
@@ -35,29 +41,54 @@ class Startup:
         frames: Mapping[str, DataFrame],
     ) -> None:
         """The keys of `frames` are "training", "validation" or both."""
-        self._options, self._objects = options, objects
+        self._given, self._objects = options, objects
         self._selection, self._frames = selection, frames
         self._context, *_ = map(resources.context_of, frames.values())
         self._has_transform = objects.program.transform is not None
         for frame in frames.values():
             locate(selection, frame.schema, self._has_transform)
 
-    @property
+    @cached_property
     def workers(self) -> int:
-        if self._options.num_workers is not None:
-            return self._options.num_workers
-        return max(min(resources.task_slots(self._context), self._options.batch_size), 1)
+        given, context = self._given, self._context
+        resources.await_executors(context, given.slot_timeout)
+        if given.num_workers is not None:
+            return given.num_workers
+        workers = max(min(resources.task_slots(context), given.batch_size), 1)
+        if resources.is_enabled(context, resources.DYNAMIC_ALLOCATION):
+            logger.warning(
+                "Under dynamic allocation the cluster grows only for the tasks that wait, so this "
+                "run keeps the %d worker(s) that it has slots for now; set num_workers to as many "
+                "as you want.",
+                workers,
+            )
+        return workers
+
+    @cached_property
+    def options(self) -> TrainerOptions:
+        """Those given, with "auto" replaced by the fastest engine that the session allows."""
+        given = self._given
+        if given.engine != "auto":
+            return given
+        try:
+            barrier.check_cluster(self._context, self.workers, given.allow_unencrypted)
+        except ClusterError as obstacle:
+            logger.warning('Using engine="rdd", since %s.', str(obstacle).partition(";")[0])
+            return replace(given, engine="rdd", shard_optimizer=None)
+        logger.info('Using engine="barrier", since it has its %d task slots.', self.workers)
+        return replace(given, engine="barrier")
 
     def open(self, stack: ExitStack, timings: Timings) -> FitContext:
         """Send the program and read the rows, which stay on the cluster until `stack` closes."""
-        options, context = self._options, self._context
+        options, context = self.options, self._context
         with timings.of("startup"):
             jobs = Jobs(context)
             stack.enter_context(jobs.supervised())
             self._check_cluster()
             with self._objects.in_training_modes():
-                program = context.broadcast(pack_for_workers(self._objects.program))
-            stack.callback(program.destroy)
+                program = Published.of_bytes(
+                    context, pack_for_workers(self._objects.program), stack
+                )
             jobs.retrying(
                 partial(resources.probe_executors, context, program, self.workers),
                 "check the executors",
@@ -70,18 +101,20 @@ class Startup:
         return FitContext(jobs, options.engine_options, program, training, validation)
 
     def _check_cluster(self) -> None:
-        options, objects = self._options, self._objects
-        resources.await_executors(self._context, options.slot_timeout)
-        workers, footprint = self.workers, Footprint(kept=0, fetched=0)
+        options, objects = self.options, self._objects
+        context, workers = self._context, self.workers
+        model = sum(p.numel() * p.element_size() for p in objects.model.parameters())
+        options.engine_class.check_cluster(context, options.engine_options, workers, model)
+        needs = memory.Needs(worker=model, driver=model)
         if "training" in self._frames:
-            strategy = objects.strategy(options.plan(objects, workers))
-            footprint = strategy.footprint(objects.state_bytes())
-        options.engine_class.check_cluster(
-            self._context, options.engine_options, workers, footprint
-        )
+            frozen = sum(p.numel() * p.element_size() for p in objects.frozen().values())
+            own = objects.strategy(options.plan(objects, workers)).footprint(objects.state_bytes())
+            on_gpu = options.device == "cuda" or resources.assigns_gpus(context)
+            needs = memory.Needs(model if on_gpu else frozen + own.worker, frozen + own.driver)
+        memory.check(context.getConf(), needs, min(workers, max(resources.task_slots(context), 1)))
 
     def _read(self, jobs: Jobs, name: str, stack: ExitStack) -> Dataset:
-        options, objects = self._options, self._objects
+        options, objects = self.options, self._objects
         data_options = DataOptions(
             self._selection,
             storage_floats(objects.layout.dtype),

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from sparkopt.cluster.cleanup import Cleanup
 from sparkopt.engines.engine import Engine, FitContext
 from sparkopt.errors import WorkerLostError
 from sparkopt.strategies.strategy import Placement, Round
@@ -36,7 +37,8 @@ def evaluate(
     while True:
         strategy = Synchronous(options.plan(objects, workers))
         try:
-            with closing(options.engine_class(fit, strategy)) as engine:
+            with Cleanup() as stack:
+                engine = stack.enter_context(closing(options.engine_class(fit, strategy)))
                 engine.start(Placement(GlobalModel.of(objects.weights(), objects.layout)))
                 return validate(engine, None, warnings)
         except WorkerLostError:

@@ -100,7 +100,8 @@ class BMUFObjects(UserObjects):
         plain, moved = super().state(), self._by_name(self.bmuf.velocity)
         still = (name for name in self.layout.shapes if name not in moved)
         velocity = moved | {name: torch.zeros_like(plain.tensors[name]) for name in still}
-        return replace(plain, update=None, velocity=velocity, local=lambda rank: plain.update)
+        inner = plain.update
+        return replace(plain, update=None, velocity=velocity, local=lambda rank: inner)
 
     def adopt(self, state: State) -> None:
         """The inner optimizer takes worker 0's state."""

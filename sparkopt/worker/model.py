@@ -11,6 +11,7 @@ from torch import Tensor
 from sparkopt.errors import WorkerError
 from sparkopt.worker.layout import Layout
 from sparkopt.worker.named_state import detached, is_extra_state, same
+from sparkopt.worker.plan import Plan
 from sparkopt.worker.state import State
 from sparkopt.worker.summary import UNSHARED, Remark
 
@@ -19,7 +20,7 @@ _LARGEST_DRIFTING = 1e6  # beside a larger value, such as a sentinel, a change i
 
 @dataclass
 class GlobalModel:
-    """The rdd engine holds it on the driver. On the barrier engine each worker has a copy.
+    """The rdd engine's shards each hold a `part`, or else its driver. Barrier workers hold copies.
 
     Beside the trained weights it has all that the forward pass changes. Ordinary floating `buffers`
     move by the workers' mean drift, which is summed with their gradients. The `extras`, such as
@@ -62,6 +63,32 @@ class GlobalModel:
         buffers = {name: buffer.to(weights.device) for name, buffer in self.buffers.items()}
         ema = None if self.ema is None else self.ema.to(weights.device)
         return replace(self, weights=weights.copy_(self.weights), buffers=buffers, ema=ema)
+
+    def part(self, plan: Plan, rank: int) -> Self:
+        """A shard's segments of the vectors. The first shard has all that is not a vector too."""
+
+        def own(flat: Tensor) -> Tensor:
+            first, *tables = plan.segments(flat, rank)
+            return torch.cat([first, *tables]) if tables else first
+
+        ema = None if self.ema is None else own(self.ema)
+        part = replace(self, weights=own(self.weights), ema=ema)
+        return replace(part, buffers={}, extras={}) if rank else part
+
+    @classmethod
+    def joined(cls, parts: Iterable[tuple[int, Self]], plan: Plan, weights: Tensor) -> Self:
+        """The inverse of `part`, into `weights`, from each rank and its part in any order."""
+        ema = None
+        for rank, part in parts:
+            if rank == 0:
+                whole = replace(part, weights=weights)
+            if ema is None and part.ema is not None:
+                ema = part.ema.new_empty(len(weights))
+            for flat, own in ((weights, part.weights), (ema, part.ema)):
+                if flat is not None and own is not None:
+                    for where, values in zip(plan.slices(rank), plan.split(own, rank), strict=True):
+                        flat[where] = values
+        return replace(whole, ema=ema)
 
     def update_ema(self, decay: float | None) -> None:
         if self.ema is not None and decay is not None:

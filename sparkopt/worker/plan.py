@@ -60,6 +60,10 @@ class Plan:
     def segments(self, flat: Tensor, rank: int) -> Segments:
         return tuple(flat[where] for where in self.slices(rank))
 
+    def split(self, own: Tensor, rank: int) -> Segments:
+        """A worker's segments, out of a vector that holds only those."""
+        return own.split([where.stop - where.start for where in self.slices(rank)])
+
     def parts(self, rank: int) -> list[ParameterPart]:
         return [part for where in self.slices(rank) for part in self.layout.parts(where)]
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sparkopt.errors import WorkerError
+from sparkopt.optim import wire
 from sparkopt.worker import probes
 from sparkopt.worker.batches import MicroBatches, RowsOf
 from sparkopt.worker.changes import ChangeTracker, checksum, stamp
@@ -52,7 +53,9 @@ class Replica:
         for name, parameter in state.parameters.items():
             parameter.requires_grad_(name in layout.shapes)
         self.parameters = {name: state.parameters[name] for name in layout.shapes}
-        self.weights = torch.empty(layout.size, dtype=layout.dtype, device=device)
+        self.weights = (
+            wire.allocate(layout.size * layout.dtype.itemsize).view(layout.dtype).to(device)
+        )
         self._views = layout.views(self.weights)
         self._alias_weights()
         self._stamps = list(map(stamp, self.parameters.values()))
@@ -84,7 +87,7 @@ class Replica:
         local step it is that of this worker's own loss. `before_pass` is told the factor that
         turns the gradients of the coming pass into those of the mean over its rows.
         """
-        self._forget_gradients()
+        self.forget_gradients()
         packed, synchronous = rows_of(step.batch), self.plan.synchronous
         uneven = self._batches.may_be_uneven(step.batch.rows)
         if packed is None:
@@ -134,6 +137,10 @@ class Replica:
                 gradients[name] = gradient.to_dense()
         return gradients
 
+    def forget_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
     def evaluate(self, batches: Iterable[pa.RecordBatch], rank: int, rows: int) -> Evaluation:
         """`rows` is the size of a batch of training, of which a summed loss is reported."""
         seed_generators(self.plan.seed, 0, rank, self.device)
@@ -164,10 +171,6 @@ class Replica:
         with self.program.autocast(self.device):
             return self.program.run(batch, fraction)
 
-    def _forget_gradients(self) -> None:
-        for parameter in self.parameters.values():
-            parameter.grad = None
-
     def _zero(self) -> Tensor:
         return self.weights.new_zeros((), dtype=self.plan.layout.exchange_dtype)
 
@@ -185,7 +188,7 @@ class Replica:
         for name in self.plan.layout.narrow:
             self._views[name].copy_(self.parameters[name].detach())  # a pass may write to them
         if not isinstance(count, Tensor) and count == 0:  # as in a synchronous step, none is taken
-            self._forget_gradients()
+            self.forget_gradients()
         elif isinstance(count, Tensor) or count != rows:
             counted = self._zero().fill_(count)
             correction = torch.where(counted > 0, rows / counted, 0)

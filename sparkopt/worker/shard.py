@@ -87,7 +87,7 @@ class Shard:
         layout = self.plan.layout
         tables = zip(layout.tables, self.plan.slices(self.rank)[1:], segments[1:], strict=True)
         return [
-            RowPatch(where, rows[name], segment.view(-1, *layout.shapes[name][1:])[rows[name]])
+            RowPatch.of(where, rows[name], segment.view(-1, *layout.shapes[name][1:]))
             for name, where, segment in tables
             if name in rows and len(segment)
         ]

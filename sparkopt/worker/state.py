@@ -68,6 +68,8 @@ class State:
     workers: int = 0  # how many there are; 0 if `local` serves any number
     local: Callable[[int], LocalState] = lambda rank: None
     ema: dict[str, Tensor] = field(default_factory=dict)  # of the trained parameters, if kept
+    # Calls a picklable function of a rank and its local state on every worker, if they are live.
+    at_workers: Callable[[Callable[[int, Any], Any]], list[Any]] | None = None
 
 
 def cut_state(update: UpdateState, plan: Plan, rank: int) -> UpdateState:
@@ -97,8 +99,10 @@ def join_states(shards: Iterable[UpdateState], plan: Plan) -> UpdateState:
         decompositions |= shard.decompositions
         if plan.sharded or rank == 0:
             for name, entries in shard.optimizer.items():
-                parts[name].append(entries)
+                parts[name].append(dict(entries))
     assert common is not None
+    common = replace(common, optimizer={})
+    del shard  # so that each part is freed as soon as it has been joined
 
     def whole(name: str, values: list[Any]) -> Any:
         if len(values) == 1 or not _per_element(values[0]):
@@ -106,7 +110,7 @@ def join_states(shards: Iterable[UpdateState], plan: Plan) -> UpdateState:
         return torch.cat(values).view(plan.layout.shapes[name])
 
     states = {
-        name: {key: whole(name, [entries[key] for entries in held]) for key in held[0]}
+        name: {key: whole(name, [entries.pop(key) for entries in held]) for key in list(held[0])}
         for name, held in parts.items()
     }
     return replace(common, optimizer=states, factors=factors, decompositions=decompositions)

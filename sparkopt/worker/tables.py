@@ -19,9 +19,19 @@ class RowPatch(NamedTuple):
     rows: Tensor | slice
     values: Tensor
 
+    @classmethod
+    def of(cls, where: slice, rows: Tensor | slice, table: Tensor) -> "RowPatch":
+        # Indexing with a tensor takes several times as long as these calls.
+        return cls(
+            where, rows, table[rows] if isinstance(rows, slice) else table.index_select(0, rows)
+        )
+
     def write(self, flat: Tensor) -> None:
         table = flat[self.where].view(-1, *self.values.shape[1:])
-        table[self.rows] = self.values.to(flat.device)
+        if isinstance(self.rows, slice):
+            table[self.rows] = self.values
+        else:
+            table.index_copy_(0, self.rows.to(flat.device), self.values.to(flat))
 
 
 def find_tables(modules: Mapping[str, nn.Module], optimizer: Optimizer) -> set[Tensor]:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -124,6 +125,11 @@ def _padded(lists: pa.ListArray, layout: dict[str, Any]) -> np.ndarray:
 def _python_values(array: pa.Array) -> list[Any]:
     """For `collate_fn`, which gets an ML vector as a list of numbers and a map as a dict."""
     kind = array.type
+    if _are_numbers(array):  # numpy makes Python's numbers many times faster than pyarrow
+        return array.to_numpy().tolist()
+    if pa.types.is_list(kind) and not array.null_count and _are_numbers(array.values):
+        flat, offsets = array.flatten().to_numpy().tolist(), array.offsets.to_numpy()
+        return [flat[start:stop] for start, stop in pairwise((offsets - offsets[0]).tolist())]
     if pa.types.is_map(kind):
         return list(map(dict, array.to_pylist()))
     if not (pa.types.is_struct(kind) and [field.name for field in kind] == _VECTOR_FIELDS):
@@ -131,6 +137,11 @@ def _python_values(array: pa.Array) -> list[Any]:
     sizes = enumerate(array.field("size").to_pylist())
     values = array.field("values").to_pylist()
     return [values[i] if n is None else _densify(array[i : i + 1], n)[0].tolist() for i, n in sizes]
+
+
+def _are_numbers(array: pa.Array) -> bool:
+    is_numeric = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
+    return is_numeric and not array.null_count
 
 
 def _densify(vectors: pa.StructArray, size: int) -> np.ndarray:

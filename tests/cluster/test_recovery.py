@@ -62,8 +62,9 @@ def test_a_kill_leaves_the_weights_of_an_uninterrupted_run(cluster, tmp_path, en
     )
     assert_same_model(model, expected)
     assert [r["loss"] for r in result.history] == pytest.approx([r["loss"] for r in whole.history])
-    # On rdd, Spark itself retries the task of a dead Python worker.
-    assert result.recoveries == (0 if (engine, fault) == ("rdd", kill_worker) else 1)
+    # On rdd Spark itself retries a task, and under BMUF another executor has a copy of its state.
+    is_retried = engine == "rdd" and (fault is kill_worker or mode == "bmuf")
+    assert result.recoveries == (0 if is_retried else 1)
 
 
 def test_data_that_changes_when_recomputed_is_refused(cluster, tmp_path):

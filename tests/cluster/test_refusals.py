@@ -1,6 +1,11 @@
 """Cluster settings that cannot work are reported before training, with the one to change."""
 
+import copy
+import subprocess
+import sys
+
 import pytest
+import torch
 import torch.nn.functional as F
 from torch import nn, optim
 
@@ -24,12 +29,13 @@ def fit(spark, model, rows=4, validation=None, **options):
     return Trainer(model, F.cross_entropy, optimizer, progress=False, **options).fit(df, validation)
 
 
-def test_a_model_above_the_result_limit_is_refused_on_rdd_and_trains_on_barrier(strict, tmp_path):
+def test_a_model_above_the_result_limit_comes_back_in_several_jobs(strict):
+    torch.manual_seed(0)
     model = nn.Linear(1000, 5000)
-    with pytest.raises(ClusterError, match=r"spark.driver.maxResultSize=8m; raise it to 20m"):
-        fit(strict, model)
-    fit(strict, model, engine="barrier", allow_unencrypted=True, checkpoint_dir=tmp_path)
-    assert (tmp_path / "step-0000000001" / "model.safetensors").stat().st_size > 20e6
+    expected, before = copy.deepcopy(model), model.weight.clone()
+    fit(strict, model)
+    fit(strict, expected, engine="barrier", allow_unencrypted=True)
+    assert torch.equal(model.weight, expected.weight) and not torch.equal(model.weight, before)
 
 
 @pytest.mark.parametrize("options", [{}, {"engine": "barrier", "allow_unencrypted": True}])
@@ -48,13 +54,45 @@ def test_barrier_refuses_to_bypass_encryption(strict):
         fit(strict, nn.Linear(1000, 2), engine="barrier")
 
 
-def test_state_above_sparks_record_limit_is_refused(strict):
-    with pytest.raises(ClusterError, match="records end at 2 GiB"):
-        fit(strict, nn.Linear(1000, 600_000, device="meta"))
+def test_a_model_that_the_machine_cannot_hold_is_refused(strict):
+    with pytest.raises(ClusterError, match=r"needs at least \d+ MiB on the driver's machine"):
+        fit(strict, nn.Linear(1000, 10**9, device="meta"))
 
 
 @pytest.mark.slow
-def test_dynamic_allocation_is_for_the_rdd_engine(sessions):
+def test_a_result_limit_below_one_record_is_refused(sessions):
+    spark = sessions.get("local[2]", {"spark.driver.maxResultSize": "1m"})
+    with pytest.raises(ClusterError, match=r"maxResultSize allows 1.0; raise it to 5m"):
+        fit(spark, nn.Linear(1000, 5000))
+
+
+KILLS_ITS_JVM = """
+import sparkopt, pyspark, torch
+from tests.cluster.test_refusals import fit
+
+class Kill(sparkopt.Callback):
+    def on_progress(self, progress):
+        jvm = pyspark.SparkContext._gateway.proc
+        jvm.kill(), jvm.wait()
+
+spark = pyspark.sql.SparkSession.builder.master("local[2]").getOrCreate()
+try:
+    fit(spark, torch.nn.Linear(1000, 2), batch_size=2, callbacks=[Kill()])
+except sparkopt.ClusterError as error:
+    print(error)
+"""
+
+
+@pytest.mark.slow
+def test_a_dead_jvm_is_named_with_the_setting_to_raise(sessions):
+    sessions.stop()
+    run = subprocess.run([sys.executable, "-c", KILLS_ITS_JVM], capture_output=True, text=True)
+    assert "JVM on the driver has died" in run.stdout, run.stderr
+    assert "raise spark.driver.memory" in run.stdout
+
+
+@pytest.mark.slow
+def test_dynamic_allocation_is_for_the_rdd_engine(sessions, caplog):
     settings = {
         "spark.dynamicAllocation.enabled": "true",
         "spark.dynamicAllocation.shuffleTracking.enabled": "true",
@@ -64,6 +102,10 @@ def test_dynamic_allocation_is_for_the_rdd_engine(sessions):
     with pytest.raises(ClusterError, match=r'dynamic allocation; use engine="rdd"'):
         fit(spark, nn.Linear(1000, 2), engine="barrier")
     assert fit(spark, nn.Linear(1000, 2), num_workers=2).history[0]["rows"] == 4
+    assert "set num_workers" not in caplog.text
+    fit(spark, nn.Linear(1000, 2), engine="auto")
+    assert "set num_workers" in caplog.text
+    assert 'Using engine="rdd", since engine="barrier" cannot run under dynamic' in caplog.text
 
 
 @pytest.mark.slow

@@ -4,21 +4,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparkopt.data.feed import Feed, assemble
+from sparkopt.data.feed import Feed
 from sparkopt.data.order import Order
+from sparkopt.data.shelves import Shelves
 from sparkopt.data.spool import rebatch
 
 
 def epoch_of_ranks(order, epoch, workers, random):
     """For each step, each worker's ranks, with rows dealt as Spark would: in any order."""
     ranks = random.permutation(order.rows)
-    lanes, chunks, keys = order.place(ranks)
+    keys = order.keys(ranks)
+    lanes, chunks = order.locate(keys)
 
     def feed(worker):
         def load(chunk):
             mine = (lanes % workers == worker) & (chunks == chunk)
             rows = pa.record_batch([pa.array(ranks[mine]), pa.array(keys[mine])], ["rank", "key"])
-            return assemble(rebatch([rows], 3))
+            return dict(Shelves("", order, workers, 1).sort(rebatch([rows], 3))).get(chunk)
 
         return Feed(order, worker, workers, load)
 

@@ -1,5 +1,6 @@
 import math
 import pickle
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -65,6 +66,23 @@ def bits(tree):
 @given(tensors() | trees)
 def test_any_tree_comes_back_bit_for_bit(tree):
     assert bits(round_trip(tree)) == bits(tree)
+
+
+@given(st.lists(tensors() | trees, max_size=3), st.sampled_from([1, 7, 4096]))
+def test_messages_in_frames_come_back_bit_for_bit(messages, size):
+    with patch.object(wire, "FRAME_BYTES", size):
+        frames = [frame for message in messages for frame in wire.frames(message)]
+    assert all(len(frame) <= size + 8 for frame in frames)
+    assert sum(map(wire.is_first_frame, frames)) == len(messages)
+    assert bits(list(wire.messages(frames))) == bits(messages)
+
+
+@pytest.mark.parametrize("lost", [0, 1, 2])
+def test_a_lost_frame_is_noticed(lost):
+    frames = list(wire.frames(torch.zeros(2 * wire.FRAME_BYTES, dtype=torch.uint8)))
+    del frames[lost]
+    with pytest.raises(pickle.UnpicklingError, match=f"frame {lost} of a message is missing"):
+        list(wire.messages(frames))
 
 
 def test_a_view_carries_only_its_own_elements():

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import optim
 
 import sparkopt.data.order
+import sparkopt.data.shelves
 import sparkopt.training.loop
 from sparkopt import Trainer
 from sparkopt.optim import BMUF
@@ -28,6 +29,7 @@ ROWS, BATCH, CHUNK_STEPS = 34, 4, 3  # nine steps in three chunks, and the last 
 @pytest.fixture
 def df(spark, monkeypatch):
     monkeypatch.setattr(sparkopt.data.order, "_MOST_CHUNK_STEPS", CHUNK_STEPS)
+    monkeypatch.setattr(sparkopt.data.shelves, "SHELF_BYTES", 500)  # for two shelves
     monkeypatch.setattr(sparkopt.training.loop, "_SPAN_SECONDS", 0)
     return frame(spark, make_rows(ROWS))
 

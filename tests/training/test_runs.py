@@ -70,10 +70,10 @@ def full_at(monkeypatch):
     write = Folder.write
 
     def full_at(*steps):
-        def write_or_fail(folder, name, content):
+        def write_or_fail(folder, name, *content):
             if name.startswith("update") and int(str(folder)[-10:]) in steps:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            write(folder, name, content)
+            write(folder, name, *content)
 
         monkeypatch.setattr(Folder, "write", write_or_fail)
 

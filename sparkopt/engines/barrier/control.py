@@ -51,6 +51,10 @@ def _connection(stream: socket.socket) -> Connection:
     return Connection(os.dup(stream.fileno()))
 
 
+def _receive(connection: Connection) -> Any:
+    return next(wire.messages(iter(connection.recv_bytes, None)))
+
+
 def _hang_up(stream: socket.socket) -> None:
     with suppress(OSError):
         stream.shutdown(socket.SHUT_RDWR)  # unlike `close`, this wakes a waiting thread
@@ -72,10 +76,10 @@ class ControlServer:
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
 
-    def send(self, rank: int, message: bytes) -> None:
+    def send(self, rank: int, frame: bytes) -> None:
         """Raises TimeoutError if the worker takes in nothing for as long as the timeout."""
         try:
-            self._workers[rank].send_bytes(message)
+            self._workers[rank].send_bytes(frame)
         except BlockingIOError:
             raise TimeoutError from None
         except OSError:
@@ -113,7 +117,7 @@ class ControlServer:
                 self._workers[rank] = connection
                 self.events.put(Event(rank, "joined"))
                 while True:
-                    self.events.put(Event(rank, *wire.loads(connection.recv_bytes())))
+                    self.events.put(Event(rank, *_receive(connection)))
         finally:
             expiry.cancel()
             self._streams.discard(stream)
@@ -144,11 +148,12 @@ class ControlClient:
     def receive(self) -> Any:
         """The next command, or None once the driver has hung up."""
         with suppress(OSError, EOFError):
-            return wire.loads(self._connection.recv_bytes())
+            return _receive(self._connection)
         return None
 
     def send(self, kind: str, content: Any = None) -> None:
-        self._connection.send_bytes(wire.dumps((kind, content)))
+        for frame in wire.frames((kind, content)):
+            self._connection.send_bytes(frame)
         self._spoke_at = time.monotonic()
 
     def heartbeat(self) -> None:

@@ -12,16 +12,16 @@ from pyspark import RDD, SparkContext
 from torch import Tensor
 
 from sparkopt.cluster import rdds, resources
+from sparkopt.cluster.cleanup import Cleanup
 from sparkopt.cluster.jobs import timed_out
 from sparkopt.cluster.tasks import run_task
-from sparkopt.data.dataset import by_worker
 from sparkopt.engines.barrier.control import ControlServer, Event
 from sparkopt.engines.barrier.requirements import check_cluster, driver_hosts
 from sparkopt.engines.barrier.worker import BarrierWorker, Introduction, Launch, serve
 from sparkopt.engines.engine import Engine, EngineOptions, FitContext, Result
 from sparkopt.errors import ClusterError, WorkerLostError
 from sparkopt.optim import wire
-from sparkopt.strategies.strategy import Footprint, Placement, Round, Strategy
+from sparkopt.strategies.strategy import Placement, Round, Strategy
 from sparkopt.worker.evaluation import Evaluation
 from sparkopt.worker.model import GlobalModel
 from sparkopt.worker.pickling import pack_for_workers
@@ -42,11 +42,11 @@ class BarrierEngine(Engine):
         super().__init__(fit, strategy)
         self._context = fit.jobs.context
         self._ranks = range(self.plan.workers)
-        self._resources = ExitStack()
+        self._resources = Cleanup()
 
     @staticmethod
     def check_cluster(
-        context: SparkContext, options: EngineOptions, workers: int, footprint: Footprint
+        context: SparkContext, options: EngineOptions, workers: int, model_bytes: int
     ) -> None:
         check_cluster(context, workers, options.allow_unencrypted, options.slot_timeout)
 
@@ -80,7 +80,7 @@ class BarrierEngine(Engine):
         return self._ask(self._ranks, BarrierWorker.run, rounds)[0]
 
     def evaluate(self, weights: Round[Tensor] | None) -> list[Evaluation]:
-        return self._ask(self._ranks, BarrierWorker.evaluate, weights, self.fit.validation_chunks)
+        return self._ask(self._ranks, BarrierWorker.evaluate, weights)
 
     def model(self) -> GlobalModel:
         return self._ask([0], BarrierWorker.model)[0]
@@ -91,21 +91,22 @@ class BarrierEngine(Engine):
     def shard_state(self, rank: int) -> UpdateState:
         return self._ask([rank], BarrierWorker.shard_state)[0]
 
+    def visit_local_states(self, visit: Callable[[int, Any], Result]) -> list[Result]:
+        return self._ask(self._ranks, BarrierWorker.visit_local_state, visit)
+
     def close(self) -> None:
         self._resources.close()
 
     def _launch(self) -> None:
         fit, workers = self.fit, self.plan.workers
-        deliveries = []
-        for dataset in filter(None, (fit.training, fit.validation)):
-            label = partial(by_worker, dataset.name)
-            delivery = rdds.deliver(dataset.pieces(workers), label, workers)
-            deliveries.append(rdds.own_shuffle(delivery, self._resources))
+        datasets = list(filter(None, (fit.training, fit.validation)))
+        deliveries = [dataset.dealt(workers) for dataset in datasets]
+        shelves = [dataset.shelves(workers) for dataset in datasets]
         self._server = ControlServer(*driver_hosts(self._context), fit.options.timeout)
         with ExitStack() as unless_launched:
             unless_launched.enter_context(closing(self._server))
             strategy = pack_for_workers(self.strategy)
-            launch = Launch(self._server.endpoint, fit.order, fit.program, strategy)
+            launch = Launch(self._server.endpoint, shelves, fit.program, strategy)
             task = partial(run_task, partial(serve, launch))
             stage = rdds.merge(*deliveries).barrier().mapPartitionsWithIndex(task)
             self._job = fit.jobs.in_background(partial(self._run_stage, stage))
@@ -135,12 +136,12 @@ class BarrierEngine(Engine):
         return self._gather(ranks, "reply")
 
     def _send(self, ranks: Sequence[int], command: Callable[..., Any], *arguments: Any) -> None:
-        message = wire.dumps((command, arguments))
-        for rank in ranks:
-            try:
-                self._server.send(rank, message)
-            except TimeoutError:
-                raise timed_out("A worker", self.fit.options.timeout) from None
+        try:
+            for frame in wire.frames((command, arguments)):
+                for rank in ranks:
+                    self._server.send(rank, frame)
+        except TimeoutError:
+            raise timed_out("A worker", self.fit.options.timeout) from None
 
     def _gather(self, ranks: Iterable[int], kind: str) -> list[Any]:
         answers: dict[int, Any] = {}

@@ -4,27 +4,29 @@ import ipaddress
 import os
 import pickle
 import socket
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import torch
-from pyspark import BarrierTaskContext, Broadcast
+from pyspark import BarrierTaskContext
 from torch import Tensor
 
 from sparkopt.cluster import rdds
+from sparkopt.cluster.broadcasts import Published
 from sparkopt.cluster.tasks import explain
-from sparkopt.data.feed import Feed, spooled_chunk, validation_batches
-from sparkopt.data.order import BatchAddress, Order
+from sparkopt.data.feed import Feed
+from sparkopt.data.order import BatchAddress
+from sparkopt.data.shelves import ShelvedRows, Shelves
 from sparkopt.data.spool import Spool
 from sparkopt.engines.barrier.control import ControlClient, Endpoint, listen
 from sparkopt.engines.barrier.exchanges import GroupExchanges
 from sparkopt.engines.barrier.group import Group, PeerLost
 from sparkopt.strategies.exchanges import advance
 from sparkopt.strategies.strategy import ReplicaPhase, Round, Strategy, Worker
+from sparkopt.worker.allocator import heap_kept
 from sparkopt.worker.device import task_device
 from sparkopt.worker.evaluation import Evaluation
 from sparkopt.worker.model import GlobalModel
@@ -38,8 +40,8 @@ class Launch:
     """What the barrier task is started with."""
 
     driver: Endpoint
-    order: Order
-    program: Broadcast
+    datasets: Sequence[Shelves]
+    program: Published
     pickled_strategy: bytes
 
 
@@ -82,16 +84,16 @@ class BarrierWorker:
     def __init__(
         self, launch: Launch, rank: int, driver: ControlClient, spool: Spool, stack: ExitStack
     ) -> None:
-        self._rank, self._driver, self._spool, self._stack = rank, driver, spool, stack
+        self._rank, self._driver, self._stack = rank, driver, stack
         self._strategy: Strategy = pickle.loads(launch.pickled_strategy)
-        self._plan, self._order = self._strategy.plan, launch.order
+        self._plan, self._order = self._strategy.plan, launch.datasets[0].order
+        self._rows = {own.name: ShelvedRows(own, spool) for own in launch.datasets}
         task = BarrierTaskContext.get()
         self._device = task_device(task, self._plan.device)
         self._address = _own_address(task.getTaskInfos()[rank].address, driver)
-        replica = Replica(launch.program.value, self._plan, self._device, task.cpus() > 1)
+        replica = Replica(bytes(launch.program), self._plan, self._device, task.cpus() > 1)
         self._replica = stack.enter_context(closing(replica))
-        chunks = partial(spooled_chunk, spool, "training")
-        self._feed = Feed(launch.order, rank, self._plan.workers, chunks)
+        self._feed = Feed(self._order, rank, self._plan.workers, self._training_chunk)
         self._store_socket: socket.socket | None = None
         self._timings = Timings()
 
@@ -99,6 +101,7 @@ class BarrierWorker:
         while message := self._driver.receive():
             command, arguments = message
             self._driver.send("reply", command(self, *arguments))
+            del message, arguments  # they may hold a whole model
 
     def introduce(self) -> Introduction:
         if self._rank == 0:
@@ -118,6 +121,7 @@ class BarrierWorker:
         self._replica.peers.connect(rank, self._all_to_all)
 
     def load(self, model: GlobalModel, local: LocalState, shard: UpdateState | None) -> None:
+        self._stack.enter_context(heap_kept())
         self._model = model.beside(self._replica.weights)
         self._local = self._strategy.open_local(self._rank, self._replica, local)
         if shard is not None:
@@ -131,10 +135,10 @@ class BarrierWorker:
             results = [self._run(round_) for round_ in rounds]
         return None if self._rank else (results, self._timings)
 
-    def evaluate(self, weights: Round[Tensor] | None, chunks: int) -> Evaluation:
+    def evaluate(self, weights: Round[Tensor] | None) -> Evaluation:
         def batches() -> Iterator[pa.RecordBatch]:
             size = self._order.lanes(self._rank, self._plan.workers)
-            for batch in validation_batches(self._spool, chunks, size):
+            for batch in self._rows["validation"].in_stored_order(size):
                 self._driver.heartbeat()
                 yield batch
 
@@ -157,6 +161,9 @@ class BarrierWorker:
     def shard_state(self) -> UpdateState:
         return self._shard.state()
 
+    def visit_local_state(self, visit: Callable[[int, LocalState], Any]) -> Any:
+        return visit(self._rank, self._local.state())
+
     def _run(self, round_: Round[Any]) -> Any:
         exchanges = GroupExchanges(self._group, self._plan, self._timings)
         for phase in round_.phases(self._plan):
@@ -172,6 +179,9 @@ class BarrierWorker:
     def _all_to_all(self, objects: Sequence[Any]) -> list[Any]:
         with self._timings.of("exchange"):
             return self._group.all_to_all(objects)
+
+    def _training_chunk(self, number: int) -> pa.RecordBatch | None:
+        return self._rows["training"].chunk(number)
 
     def _rows_of(self, batch: BatchAddress) -> pa.RecordBatch | None:
         with self._timings.of("data"):

@@ -1,87 +1,76 @@
-"""The driver's side of the rdd engine, which turns each round into short Spark jobs.
+"""The driver's side of the rdd engine, which turns rounds into the stages of short Spark jobs.
 
-The global model is broadcast, sums between workers are shuffles, statistics are summed by layer
-with `reduceByKey`, and the driver collects or aggregates the outcome. State is never changed in
-place: a phase makes a new cached RDD, so a retried task cannot apply an update twice.
+Where there are shards, they hold the global model between them, and the driver only describes the
+work: sums and weights travel by shuffle, and statistics by `reduceByKey`. Otherwise the driver
+holds the global model, broadcasts it, and aggregates each round's outcome.
+
+State is never changed in place. A phase makes a new cached RDD, so a retried task cannot apply an
+update twice.
 """
 
 import logging
-import math
 import pickle
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from pyspark import RDD, Broadcast, SparkContext
+import torch
+from pyspark import RDD, SparkContext
 from torch import Tensor
 
 from sparkopt.cluster import interrupts, rdds, resources
-from sparkopt.data.dataset import Dataset, by_worker
+from sparkopt.cluster.broadcasts import Published
+from sparkopt.cluster.cleanup import Cleanup
 from sparkopt.engines.engine import Engine, EngineOptions, FitContext, Result
 from sparkopt.engines.rdd import tasks
-from sparkopt.engines.rdd.records import Output, Trailer
+from sparkopt.engines.rdd.batches import Batches
+from sparkopt.engines.rdd.outcomes import DriverOutcome
+from sparkopt.engines.rdd.records import FAN_IN, Label, Message, Output
 from sparkopt.errors import ClusterError, SparkOptError
 from sparkopt.optim import wire
-from sparkopt.strategies.exchanges import SumAtDriver
-from sparkopt.strategies.strategy import (
-    Footprint,
-    Placement,
-    ReplicaPhase,
-    Round,
-    ShardPhase,
-    Strategy,
-)
+from sparkopt.strategies.strategy import Placement, ReplicaPhase, Round, ShardPhase, Strategy
 from sparkopt.worker.evaluation import Evaluation
 from sparkopt.worker.model import GlobalModel
 from sparkopt.worker.pickling import pack_for_workers
-from sparkopt.worker.plan import Plan
 from sparkopt.worker.state import LocalState, UpdateState
 from sparkopt.worker.timings import Timings
 
 logger = logging.getLogger("sparkopt")
 
-_FAN_IN = 4  # of the aggregation tree, at whose root the driver receives at most one more
+_ROUNDS_A_JOB = 8  # every task carries the job's chain of states, which the JVM walks recursively
+_FRAMES_A_RESULT = 24  # the driver's JVM holds a job's result several times over
 
 Kind = Literal["local", "shard"]
 
 
-class _Kept(NamedTuple):
+@dataclass
+class _Kept:
     """Each worker's state of one kind, and the owner of all that this RDD refers to."""
 
-    states: RDD
+    output: rdds.Addressed
     owner: ExitStack
-
-
-class _Stage(NamedTuple):
-    """A phase that is yet to run, or to be read from the cache."""
-
-    source: RDD
-    produce: tasks.Producer
+    has_lineage: bool = True
+    shared: RDD | None = None
 
 
 class RddEngine(Engine):
-    """Holds the global model on the driver, and the workers' state in cached RDDs."""
-
     def __init__(self, fit: FitContext, strategy: Strategy) -> None:
         super().__init__(fit, strategy)
         self._context = fit.jobs.context
-        self._lasting = ExitStack()  # released at close
-        self._passing = ExitStack()  # released when the jobs under way end
+        self._lasting = Cleanup()  # released at close
+        self._passing = Cleanup()  # released when the jobs under way end
         self._kept: dict[Kind, _Kept] = {}
-        self._chunks: dict[int, RDD] = {}
+        self._model: GlobalModel | None = None  # unless the shards hold it
 
     @staticmethod
     def check_cluster(
-        context: SparkContext, options: EngineOptions, workers: int, footprint: Footprint
+        context: SparkContext, options: EngineOptions, workers: int, model_bytes: int
     ) -> None:
-        _check_record(footprint.kept, "weights and their state", footprint.cure)
-        aggregated = min(workers, _FAN_IN + 1) * footprint.summed
-        largest = max(footprint.shared, footprint.fetched, aggregated)
-        resources.check_result_size(context, int(largest))
+        resources.check_result_size(context, min(model_bytes, wire.FRAME_BYTES))
         if str(context.getConf().get("spark.python.worker.reuse", "true")).lower() == "false":
             logger.warning(
                 "spark.python.worker.reuse is false, so every task starts Python and imports "
@@ -93,136 +82,223 @@ class RddEngine(Engine):
         return workers  # the partitions take turns on whatever slots remain
 
     def start(self, placement: Placement) -> None:
-        fit, plan, self._model = self.fit, self.plan, placement.model
-        strategy = self._broadcast(pack_for_workers(self.strategy), self._lasting)
+        fit, plan, (model, local, shard) = self.fit, self.plan, placement
+        strategy = Published.of_bytes(self._context, pack_for_workers(self.strategy), self._lasting)
         self._attempt = tasks.Attempt(uuid.uuid4().hex, fit.order, fit.program, strategy)
         self._lasting.callback(self._free_devices)
+        fitting = resources.result_limit(self._context) / (wire.FRAME_BYTES * 1.05)
+        self._frames_a_result = int(max(min(fitting, _FRAMES_A_RESULT), 1))
 
         if fit.training is not None:
-            chunk = fit.training.total_bytes / fit.order.chunks / plan.workers
-            _check_record(chunk, "rows of one chunk", "lower batch_size, raise num_workers")
-            self._training = self._deal(fit.training, by_chunk=True)
+            _check_chunk(fit.training.total_bytes / fit.order.chunks / plan.workers)
+            self._batches = Batches(fit.training, plan.workers, self._lasting)
+            self._deal(fit.training.name, self._batches.dealt)
         if fit.validation is not None:
-            self._validation = self._deal(fit.validation, by_chunk=False)
+            self._deal(fit.validation.name, fit.validation.dealt(plan.workers))
 
-        weights, local, shard = self._model.weights, placement.local, placement.shard
-        with self._jobs("place the state"):
-            if local is not None:
-                self._place("local", lambda rank: Output(local(rank)))
-            if shard is not None:
-                self._place("shard", lambda rank: Output(shard(rank), plan.segments(weights, rank)))
+        self._model = model if shard is None else None
+        if local is not None:
+            self._place("local", lambda rank: Message(Label.STATE, rank, local(rank)).kept())
+        if shard is not None:
+            self._place("shard", lambda r: tasks.kept_shard(r, shard(r), model.part(plan, r)))
 
     def run(self, rounds: Sequence[Round[Result]]) -> tuple[list[Result], Timings]:
-        results, timings = [], Timings()
-        for round_ in rounds:
-            with self._jobs(round_.description):
-                outcome = _JobOutcome(self._stages(round_), self.plan)
-                results.append(round_.conclude(self.plan, self._model, outcome))
-            timings.add(outcome.trailer.timings)
-        return results, timings
+        concluded: list[tuple[Result, Timings]] = []
+        for on_shards, group in groupby(rounds, self._ends_on_shards):
+            alike = list(group)
+            if on_shards:
+                for first in range(0, len(alike), _ROUNDS_A_JOB):
+                    concluded += self._run_on_shards(alike[first : first + _ROUNDS_A_JOB])
+            else:
+                concluded += map(self._run_for_driver, alike)
+        timings = Timings()
+        for _, own in concluded:
+            timings.add(own)
+        return [result for result, _ in concluded], timings
 
     def evaluate(self, weights: Round[Tensor] | None) -> list[Evaluation]:
-        model = self._model
+        dataset, model = self.fit.validation, self._model
+        assert dataset is not None
         if weights is not None:
-            model = replace(model, weights=self.run([weights])[0][0])
+            model = self.model()
+            model = replace(model, weights=self._run_for_driver(weights, model)[0])
         with self._jobs("validate"):
-            published = self._publish(model, self._passing)
-            task = partial(tasks.evaluate, self._attempt, published, self.fit.validation_chunks)
-            return list(map(pickle.loads, rdds.apply(self._validation, task).collect()))
+            published, parts = self._for_replicas(model, self._passing)
+            shelves, pieces = dataset.shelves(self.plan.workers), dataset.dealt(self.plan.workers)
+            task = partial(tasks.evaluate, self._attempt, published, shelves)
+            return list(map(pickle.loads, rdds.apply(rdds.merge(*parts, pieces), task).collect()))
 
     def model(self) -> GlobalModel:
-        return self._model
+        if self._model is not None:
+            return self._model
+        with self._jobs("fetch the model"):
+            messages = self._fetch(self._records("shard", Label.SHARED, Label.REST))
+            parts = (
+                (rank, replace(next(messages).content, weights=shared.weights))
+                for _, rank, shared in messages
+            )
+            layout = self.plan.layout
+            weights = torch.empty(layout.size, dtype=layout.dtype, device="cpu")
+            return GlobalModel.joined(parts, self.plan, weights)
 
     def local_state(self, rank: int) -> LocalState:
-        return self._fetch("local", rank)
+        return self._state("local", rank)
 
     def shard_state(self, rank: int) -> UpdateState:
-        return self._fetch("shard", rank)
+        return self._state("shard", rank)
+
+    def visit_local_states(self, visit: Callable[[int, Any], Result]) -> list[Result]:
+        with self._jobs("store the workers' state"):
+            published = Published(self._context, wire.frames(visit), self._passing)
+            states = self._records("local", Label.STATE)
+            answers = rdds.apply(states, partial(tasks.visit_state, published)).collect()
+            return list(map(pickle.loads, answers))
 
     def close(self) -> None:
         with self._lasting, self._passing:
             while self._kept:
-                self._kept.popitem()[1].owner.close()
+                self._passing.push(self._kept.popitem()[1].owner)
 
-    def _stages(self, round_: Round[Any]) -> _Stage | None:
-        """Chain the phases through shuffles, and give the last, if there is one."""
-        stage: _Stage | None = None
-        deliveries: list[RDD] = []
-        for phase in round_.phases(self.plan):
-            if stage is not None:
-                send = partial(tasks.send, self._attempt, stage.produce)
-                deliveries.append(self._deliver(stage.source, send, self._passing))
+    def _ends_on_shards(self, round_: Round[Any]) -> bool:
+        phases = round_.phases(self.plan)
+        return bool(phases) and isinstance(phases[-1], ShardPhase) and phases[-1].changes_shard
+
+    def _run_on_shards(self, rounds: Sequence[Round[Result]]) -> list[tuple[Result, Timings]]:
+        """One chain of stages, of which only the results reach the driver."""
+        more = f" and {len(rounds) - 1} more" if len(rounds) > 1 else ""
+        with self._jobs(rounds[0].description + more):
+            first, *others = rounds
+            outputs = [self._stages(first)]
+            if others:  # which are built while the first runs
+                wait = rdds.begin(self._shared_parts())
+                outputs += map(self._stages, others)
+                wait()
+            results = [output.only(Label.RESULT).records() for output in outputs]
+            self._cut_lineage("shard")
+            concluded = list(wire.messages(rdds.merge(*results).collect()))
+            self._settle("local")
+            return [message.content for message in concluded]
+
+    def _run_for_driver(
+        self, round_: Round[Result], model: GlobalModel | None = None
+    ) -> tuple[Result, Timings]:
+        model = model or self.model()
+        with self._jobs(round_.description):
+            outcome = DriverOutcome(self._outcome_of(round_), self.plan)
+            return round_.conclude(self.plan, model, outcome), outcome.trailer.timings
+
+    def _outcome_of(self, round_: Round[Any]) -> Iterator[Message]:
+        output, senders = self._stages(round_).only(Label.SENT), self.plan.workers
+        self._cut_lineage("local")
+        # Replicas send terms of a sum, of which the driver is to get only a few.
+        while isinstance(round_.phases(self.plan)[-1], ReplicaPhase) and senders > FAN_IN:
+            senders = -(-senders // FAN_IN)
+            output = rdds.Addressed.of(output.deliver(senders, self._passing), tasks.sum_branch)
+            output.keep(self._passing)
+        yield from self._fetch(output.records())
+
+    def _stages(self, round_: Round[Any]) -> rdds.Addressed:
+        """Chain the phases through shuffles, and give the last one's output, which is cached."""
+        phases, deliveries = round_.phases(self.plan), list[RDD]()
+        for phase in phases:
+            is_last = phase is phases[-1]
             if isinstance(phase, ReplicaPhase):
-                stage = self._on_replicas(phase)
+                output, is_kept = self._on_replicas(phase), phase.changes_local
             else:
-                stage = self._on_shards(phase, deliveries)
-        return stage
+                output = self._on_shards(round_, phase, is_last, deliveries)
+                is_kept = phase.changes_shard
+            if not is_last:
+                sent = output.only(Label.SENT) if is_kept else output
+                deliveries.append(sent.deliver(self.plan.workers, self._passing))
+        return output if is_kept else output.keep(self._passing)
 
-    def _on_replicas(self, phase: ReplicaPhase) -> _Stage:
-        inputs = [self._chunk(number) for number, _ in groupby(b.chunk for b in phase.batches)]
+    def _on_replicas(self, phase: ReplicaPhase) -> rdds.Addressed:
+        owner = Cleanup() if phase.changes_local else self._passing
+        published, inputs = self._for_replicas(self._model, owner)
         if phase.reads_local:
-            inputs.insert(0, self._kept["local"].states)
-        owner = ExitStack() if phase.changes_local else self._passing
-        produce = partial(tasks.on_replica, self._attempt, self._publish(self._model, owner), phase)
-        stage = _Stage(rdds.side_by_side(*inputs), produce)
-        return self._cache("local", stage, owner) if phase.changes_local else stage
+            inputs.append(self._records("local", Label.STATE))
+        inputs += self._batches.of(phase.batches, self._passing)
+        task = partial(tasks.on_replica, self._attempt, published, phase)
+        output = rdds.Addressed.of(rdds.merge(*inputs), task)
+        return self._keep("local", output, owner) if phase.changes_local else output
 
-    def _on_shards(self, phase: ShardPhase, deliveries: list[RDD]) -> _Stage:
-        """A task cannot wait for other tasks, so each reduction takes a job of its own."""
-        source = rdds.merge(self._kept["shard"].states, *deliveries)
-        reduced: tuple[dict[int, tasks.LayerRow], ...] = ()
-        for _ in range(phase.reductions):
-            produce = partial(tasks.on_shard, self._attempt, phase, reduced)
-            rows = rdds.pipe(source, partial(tasks.by_layer, produce))
-            totals = rdds.own_shuffle(rows.reduceByKey(tasks.combine_rows, 1), self._passing)
-            reduced += (dict(totals.collect()),)
-        stage = _Stage(source, partial(tasks.on_shard, self._attempt, phase, reduced))
-        return self._cache("shard", stage, ExitStack()) if phase.changes_shard else stage
+    def _on_shards(
+        self, round_: Round[Any], phase: ShardPhase, is_last: bool, deliveries: Sequence[RDD]
+    ) -> rdds.Addressed:
+        inputs = [self._records("shard", Label.STATE, Label.REST), *deliveries]
+        on_shard = tasks.OnShard(self._attempt, phase)
+        for done in range(1, phase.reductions + 1):
+            arrivals, finish = rdds.reduce_by_key(
+                *(rdds.merge(*inputs), on_shard.by_layer, tasks.combine_rows),
+                *(self.plan.workers, self._passing),
+            )
+            inputs.append(arrivals)
+            on_shard = replace(on_shard, reductions=done, finish=finish)
+        concludes = is_last and phase.changes_shard
+        task = partial(on_shard.conclude, round_) if concludes else partial(on_shard.send, is_last)
+        output = rdds.Addressed.of(rdds.merge(*inputs), task)
+        return self._keep("shard", output, Cleanup()) if phase.changes_shard else output
 
-    def _cache(self, kind: Kind, stage: _Stage, owner: ExitStack) -> _Stage:
-        outputs = rdds.apply(stage.source, partial(tasks.keep, stage.produce))
-        return _Stage(self._keep(kind, outputs, owner), tasks.kept_output)
+    def _for_replicas(
+        self, model: GlobalModel | None, owner: ExitStack
+    ) -> tuple[Published | None, list[RDD]]:
+        """The driver's model as a broadcast, or else the shards' parts in every partition."""
+        if model is not None:
+            return Published(self._context, wire.frames(model.for_replicas()), owner), []
+        return None, [rdds.repeat(self._shared_parts(), self.plan.workers)]
 
-    def _keep(self, kind: Kind, states: RDD, owner: ExitStack) -> RDD:
-        """Make `states` the current ones. Those before are released when the jobs end."""
-        rdds.pin(states, owner)
-        if kind in self._kept:
-            self._passing.push(self._kept[kind].owner)
-        self._kept[kind] = _Kept(states, owner)
-        return states
+    def _shared_parts(self) -> RDD:
+        """All in one partition of a shuffle, which is written once and read by every worker."""
+        kept = self._kept["shard"]
+        if kept.shared is None:
+            kept.shared = kept.output.only(Label.SHARED).deliver(1, kept.owner)
+        return kept.shared
 
     def _place(self, kind: Kind, first: Callable[[int], Output]) -> None:
         """Send each worker its first state, holding only one at a time on the driver."""
-        deliveries = []
-        for rank in range(self.plan.workers):
-            record = self._broadcast(first(rank).to_record(), self._passing)
-            send = partial(tasks.send_first_state, record, rank)
-            deliveries.append(self._deliver(self._context.parallelize([], 1), send, self._passing))
-        rdds.materialise(self._keep(kind, rdds.merge(*deliveries), ExitStack()))
+        with self._jobs("place the state"):
+            ranks = range(self.plan.workers)
+            published = (Published(self._context, first(rank), self._passing) for rank in ranks)
+            sources = (partial(tasks.first_state, own) for own in published)
+            self._keep(kind, rdds.Addressed.from_tasks(self._context, sources), Cleanup())
+            self._settle(kind)
 
-    def _fetch(self, kind: Kind, rank: int) -> Any:
+    def _keep(self, kind: Kind, output: rdds.Addressed, owner: ExitStack) -> rdds.Addressed:
+        """Make `output` the current state. The one before is released when the jobs end."""
+        if kind in self._kept:
+            self._passing.push(self._kept[kind].owner)
+        self._kept[kind] = _Kept(output, owner)
+        # With the global model on the driver, a second copy lets an executor be lost at no cost.
+        has_spare = self._model is not None and not resources.is_local(self._context)
+        return output.keep(owner, copies=1 + has_spare)
+
+    def _cut_lineage(self, kind: Kind) -> bool:
+        """Let the next job over this state make it stand alone. Gives whether one is needed."""
+        if kind not in self._kept or not self._kept[kind].has_lineage:
+            return False
+        self._kept[kind].output.cut_lineage()
+        self._kept[kind].has_lineage = False
+        return True
+
+    def _settle(self, kind: Kind) -> None:
+        if self._cut_lineage(kind):
+            rdds.count(self._records(kind, Label.RESULT))
+
+    def _records(self, kind: Kind, first: Label, last: Label | None = None) -> RDD:
+        return self._kept[kind].output.only(first, last).records()
+
+    def _state(self, kind: Kind, rank: int) -> Any:
         with self._jobs(f"fetch the state of worker {rank}"):
-            one = rdds.select(self._kept[kind].states, [rank])
-            return wire.loads(rdds.apply(one, tasks.state_of).collect()[0])
+            (message,) = self._fetch(rdds.select(self._records(kind, Label.STATE), [rank]))
+            return message.content
 
-    def _deal(self, dataset: Dataset, by_chunk: bool) -> RDD:
+    def _fetch(self, cached: RDD) -> Iterator[Message]:
+        return wire.messages(rdds.stream(cached, self._frames_a_result, self._passing))
+
+    def _deal(self, name: str, dealt: RDD) -> None:
         """Shuffle the rows now, since that may take far longer than a step is allowed to."""
-        workers = self.plan.workers
-        address = partial(tasks.by_chunk, workers) if by_chunk else partial(by_worker, dataset.name)
-        partitions = workers * (dataset.order.chunks if by_chunk else 1)
-        dealt = self._deliver(dataset.pieces(workers), address, self._lasting, partitions)
-        with self.fit.jobs.named(f"deal the {dataset.name} data"):
-            rdds.materialise(rdds.select(dealt, [0]))
-        return dealt
-
-    def _chunk(self, number: int) -> RDD:
-        """Each worker's sorted rows of a chunk, cached where they are first used."""
-        if number not in self._chunks:
-            first = number * self.plan.workers
-            pieces = rdds.select(self._training, range(first, first + self.plan.workers))
-            chunk = rdds.apply(pieces, tasks.assemble_chunk)
-            self._chunks[number] = rdds.keep(chunk, self._lasting)
-        return self._chunks[number]
+        with self.fit.jobs.named(f"deal the {name} data"):
+            rdds.count(rdds.select(dealt, [0]))
 
     @contextmanager
     def _jobs(self, description: str) -> Iterator[None]:
@@ -231,61 +307,17 @@ class RddEngine(Engine):
         with interrupts.held(jobs.cancel), self._passing, jobs.named(description, timeout=timeout):
             yield
 
-    def _publish(self, model: GlobalModel, owner: ExitStack) -> Broadcast:
-        return self._broadcast(wire.dumps(model.for_replicas()), owner)
-
-    def _broadcast(self, value: bytes, owner: ExitStack) -> Broadcast:
-        broadcast = self._context.broadcast(value)
-        owner.callback(broadcast.destroy)
-        return broadcast
-
-    def _deliver(
-        self, source: RDD, task: rdds.Task, owner: ExitStack, partitions: int | None = None
-    ) -> RDD:
-        return rdds.own_shuffle(rdds.deliver(source, task, partitions or self.plan.workers), owner)
-
     def _free_devices(self) -> None:
         """Spark keeps Python workers alive, and with them a replica's GPU memory."""
-        if self.plan.device or self._context.getConf().get("spark.task.resource.gpu.amount"):
+        if self.plan.device or resources.assigns_gpus(self._context):
             with suppress(SparkOptError), self._jobs("free the GPUs"):
                 idle = self._context.range(0, numSlices=self.plan.workers)
                 rdds.apply(idle, self._attempt.forget).collect()
 
 
-class _JobOutcome:
-    """The last stage of a round. Asking for its outcome runs the job."""
-
-    def __init__(self, stage: _Stage | None, plan: Plan) -> None:
-        self._stage, self._plan = stage, plan
-        self.trailer = Trailer()
-
-    def gather(self, into: Tensor) -> Any:
-        assert self._stage is not None
-        source, produce = self._stage
-        records = rdds.apply(source, partial(tasks.shared, produce)).collect()
-        for rank, (share, trailer) in enumerate(map(wire.loads, records)):
-            share.write(into, self._plan.cut[rank])
-            self.trailer.add(trailer)
-            if rank == 0:
-                note = share.note
-        return note
-
-    def sum_at_driver(self) -> SumAtDriver:
-        assert self._stage is not None
-        source, produce = self._stage
-        depth = max(math.ceil(math.log(self._plan.workers, _FAN_IN)), 1)
-        terms: RDD = rdds.pipe(source, partial(tasks.term, produce))
-        summed: Any = terms.treeAggregate(None, tasks.add_terms, tasks.add_terms, depth)
-        total, self.trailer = summed
-        return total
-
-    def collected(self) -> list[Any]:
-        return [item for _, item in sorted(self.trailer.collected, key=lambda pair: pair[0])]
-
-
-def _check_record(size: float, what: str, cure: str) -> None:
+def _check_chunk(size: float) -> None:
     if size >= 2**31:
         raise ClusterError(
-            f"A worker's {what} take {size / 2**30:.1f} GiB, and Spark's records end at 2 GiB; "
-            f'{cure}, or use engine="barrier".'
+            f"A worker's rows of one chunk take {size / 2**30:.1f} GiB, and Spark's records end at "
+            '2 GiB; lower batch_size, raise num_workers, or use engine="barrier".'
         )

@@ -1,112 +1,143 @@
-"""The records that the rdd engine's tasks read and write, and the exchanges made of them.
+"""The messages that the rdd engine's tasks read and write, and the exchanges made of them.
 
-A record is labelled with its topic and its sender, since a shuffle delivers them in any order.
+A message is cut into frames of a few MiB, and each frame is one record. A shuffle keeps a sender's
+records together and in order, but delivers the senders in any order.
 """
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import reduce
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from sparkopt.cluster import rdds
 from sparkopt.optim import wire
-from sparkopt.strategies.exchanges import Collect, Exchange, SumAtOwners, SumByKey, add_by_key
-from sparkopt.worker.plan import Plan, Segments
+from sparkopt.strategies.exchanges import (
+    Collect,
+    Exchange,
+    Share,
+    SumAtDriver,
+    SumAtOwners,
+    SumByKey,
+    add_by_key,
+)
+from sparkopt.worker.plan import Plan
 from sparkopt.worker.state import Keyed
 from sparkopt.worker.timings import Timings
 
-_KEPT, _SLICES, _TRAILERS = "kept", "slices", "trailers"
+FAN_IN = 4  # of the tree that sums for the driver
+
+Records = Iterable[bytes]
+Output = Iterator[tuple[int, bytes]]
+"""Records with their keys."""
+
+
+class Label(IntEnum):
+    """The kinds of a task's output, which the JVM can pick out of a cached partition."""
+
+    SENT = 1  # to a later phase, or to the driver
+    RESULT = 2  # of a round that the shards conclude
+    STATE = 3  # a worker's own, or a shard's
+    SHARED = 4  # what replicas read of a shard's part of the global model
+    REST = 5  # of that part
+
+
+class Message(NamedTuple):
+    topic: Any  # a label, the type of the content, or the topic of a `SumByKey`
+    sender: int
+    content: Any
+
+    def to(self, receiver: int) -> Output:
+        return self._framed(rdds.key(Label.SENT, receiver))
+
+    def kept(self) -> Output:
+        """Under the label that is its topic."""
+        return self._framed(rdds.key(self.topic))
+
+    def _framed(self, key: int) -> Output:
+        return ((key, frame) for frame in wire.frames(self))
 
 
 @dataclass
 class Trailer:
-    """What follows a round's tensors to the driver, by way of rank 0."""
+    """What follows a round's tensors to its conclusion, by way of rank 0."""
 
     timings: Timings = field(default_factory=Timings)  # of rank 0 alone
     collected: list[tuple[int, Any]] = field(default_factory=list)  # each with its sender
+
+    @classmethod
+    def of(cls, rank: int, sent: Sequence[Exchange], timings: Timings) -> "Trailer":
+        items = [(rank, own.item) for own in sent if isinstance(own, Collect)]
+        return cls(Timings() if rank else timings, items)
 
     def add(self, other: "Trailer") -> "Trailer":
         self.timings.add(other.timings)
         self.collected += other.collected
         return self
 
-
-@dataclass
-class Output:
-    """What a phase leaves on one worker: the state to keep, and what it sent."""
-
-    state: Any = None
-    segments: Segments | None = None  # of a shard
-    sent: list[Exchange] = field(default_factory=list)
-    timings: Timings = field(default_factory=Timings)
-    earlier: Trailer = field(default_factory=Trailer)  # what rank 0 got from the earlier phases
-
-    def trailer(self, rank: int) -> Trailer:
-        """This phase's own."""
-        items = [(rank, sent.item) for sent in self.sent if isinstance(sent, Collect)]
-        return Trailer(Timings() if rank else self.timings, items)
-
-    def to_record(self) -> bytes:
-        return _record(_KEPT, 0, self)
-
-    @staticmethod
-    def from_record(record: bytes) -> "Output":
-        return wire.loads(rdds.unlabelled(record)[1])
+    def items(self) -> list[Any]:
+        return [item for _, item in sorted(self.collected, key=operator.itemgetter(0))]
 
 
-def addressed(plan: Plan, rank: int, output: Output) -> Iterator[tuple[int, bytes]]:
-    """What a phase sent to other workers, as records with the rank that each is for."""
-    for exchange in output.sent:
+def addressed(plan: Plan, rank: int, sent: Sequence[Exchange], trailer: Trailer) -> Output:
+    """What a phase sent, each for the shard or the node of the driver's tree that is to get it."""
+    for exchange in sent:
         match exchange:
             case SumAtOwners(vector):
                 tail = vector[plan.layout.dense_size :]
                 for owner, shard in enumerate(plan.cut):
-                    yield owner, _record(_SLICES, rank, (vector[shard], tail))
+                    yield from Message(SumAtOwners, rank, (vector[shard], tail)).to(owner)
             case SumByKey(topic, terms, route):
                 by_receiver: defaultdict[int, Keyed] = defaultdict(dict)
                 for key, term in terms.items():
                     for receiver in route(key):
                         by_receiver[receiver][key] = term
                 for receiver, own in by_receiver.items():
-                    yield receiver, _record(topic, rank, own)
-    if (trailer := output.trailer(rank)).collected or rank == 0:
-        yield 0, _record(_TRAILERS, rank, trailer)
+                    yield from Message(topic, rank, own).to(receiver)
+            case Share() | SumAtDriver():
+                yield from Message(type(exchange), rank, exchange).to(rank // FAN_IN)
+    if trailer.collected or rank == 0:
+        yield from Message(Trailer, rank, trailer).to(0)
+
+
+def add_terms(total: SumAtDriver, other: SumAtDriver) -> SumAtDriver:
+    terms = None if total.terms is None else add_by_key(total.terms, other.terms or {})
+    return SumAtDriver(total.vector.add_(other.vector), terms)
 
 
 class ShuffleInbox:
-    """A shard's kept state, and all that the earlier phases of the round have sent to it."""
+    """All that a task got. Each topic can be read once, so that its memory is soon free again."""
 
-    def __init__(self, records: Iterable[bytes], timings: Timings) -> None:
+    def __init__(self, records: Records, timings: Timings) -> None:
         self._timings = timings
-        self._payloads: defaultdict[str, list[tuple[int, memoryview]]] = defaultdict(list)
-        for (topic, sender), payload in map(rdds.unlabelled, records):
-            self._payloads[topic].append((sender, payload))
+        self._messages: defaultdict[Any, list[Message]] = defaultdict(list)
+        self.reduced: list[bytes] = []  # what `reduceByKey` delivered
+        rest = iter(records)
+        for record in rest:
+            if wire.is_first_frame(record):
+                message = next(wire.messages(chain([record], rest)))
+                self._messages[message.topic].append(message)
+            else:
+                self.reduced.append(record)
 
-    def kept(self) -> Output:
-        (output,) = self._received(_KEPT)
-        return output
+    def take(self, topic: Any) -> list[Any]:
+        """In the order of the senders, so that sums are repeatable."""
+        arrivals = sorted(self._messages.pop(topic, []), key=operator.attrgetter("sender"))
+        return [message.content for message in arrivals]
 
     def trailers(self) -> Trailer:
-        return reduce(Trailer.add, self._received(_TRAILERS), Trailer())
+        return reduce(Trailer.add, self.take(Trailer), Trailer())
 
     def sum_at_owner(self) -> tuple[Tensor, Tensor]:
         with self._timings.of("exchange"):
-            slices, tails = zip(*self._received(_SLICES), strict=True)
+            slices, tails = zip(*self.take(SumAtOwners), strict=True)
             return reduce(operator.iadd, slices), reduce(operator.iadd, tails)
 
     def sum_by_key(self, topic: str) -> Keyed:
         with self._timings.of("exchange"):
-            return reduce(add_by_key, self._received(topic), {})
-
-    def _received(self, topic: str) -> Iterator[Any]:
-        """In the order of the senders, so that sums are repeatable."""
-        arrivals = sorted(self._payloads[topic], key=operator.itemgetter(0))
-        return (wire.loads(payload) for _, payload in arrivals)
-
-
-def _record(topic: str, sender: int, content: Any) -> bytes:
-    return rdds.labelled((topic, sender), wire.dumps(content))
+            return reduce(add_by_key, self.take(topic), {})

@@ -1,38 +1,52 @@
 """The tasks of the rdd engine. Each is a pure function of its input, so Spark may run it twice.
 
 A task takes its partition's index, which is the worker's rank, and its records as its last two
-arguments. A `Producer` runs a phase, and the task around it decides where the output goes.
+arguments.
 """
 
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
-from pyspark import Broadcast, TaskContext
+from pyspark import TaskContext
 
 from sparkopt.cluster import rdds
-from sparkopt.data.feed import Feed, assemble, validation_batches
+from sparkopt.cluster.broadcasts import Published
 from sparkopt.data.order import BatchAddress, Order
-from sparkopt.data.spool import Spool, from_blob, to_blob
-from sparkopt.engines.rdd.records import Output, ShuffleInbox, Trailer, addressed
+from sparkopt.data.shelves import ShelvedRows, Shelves
+from sparkopt.data.spool import Spool
+from sparkopt.engines.rdd import batches
+from sparkopt.engines.rdd.outcomes import ShardOutcome
+from sparkopt.engines.rdd.records import (
+    FAN_IN,
+    Label,
+    Message,
+    Output,
+    Records,
+    ShuffleInbox,
+    Trailer,
+    add_terms,
+    addressed,
+)
 from sparkopt.optim import wire
 from sparkopt.optim.layerwise import Statistics
-from sparkopt.strategies.exchanges import Share, SumAtDriver, add_by_key, advance, alone
-from sparkopt.strategies.strategy import ReplicaPhase, ShardPhase, Strategy, Worker
+from sparkopt.strategies.exchanges import Exchange, Share, SumAtDriver, advance, alone
+from sparkopt.strategies.strategy import ReplicaPhase, Round, ShardPhase, Strategy, Worker
 from sparkopt.worker.device import task_device
 from sparkopt.worker.model import GlobalModel
 from sparkopt.worker.replica import Replica
+from sparkopt.worker.shard import Shard
 from sparkopt.worker.timings import Timings
 
-Records = Iterable[bytes]
-Producer = Callable[[int, Records], Output]
+LayerKey = tuple[int, int, int]  # the shard that gets the total, which reduction, and the layer
 LayerRow = tuple[np.ndarray, np.ndarray]  # one layer's sums and maxima
-Term = tuple[SumAtDriver, Trailer]
 
 # Only caches: a task overwrites all of a replica's state before it uses it.
 _strategies: dict[str, Strategy] = {}
@@ -54,25 +68,33 @@ class Attempt:
 
     name: str
     order: Order
-    program: Broadcast
-    pickled_strategy: Broadcast
+    program: Published
+    pickled_strategy: Published
 
     @property
     def strategy(self) -> Strategy:
-        return _cached(_strategies, self.name, lambda: pickle.loads(self.pickled_strategy.value))
+        return _cached(_strategies, self.name, lambda: pickle.loads(bytes(self.pickled_strategy)))
 
-    def replica(self, model: GlobalModel) -> Replica:
+    def load(self, published: Published | None, records: Records) -> tuple[Replica, GlobalModel]:
+        """A replica of the driver's global model, or else of the one whose parts come first."""
         plan = self.strategy.plan
         task: Any = TaskContext.get()
         device = task_device(task, plan.device)
+
+        def make() -> Replica:
+            return Replica(bytes(self.program), plan, device, task.cpus() > 1)
+
         key = (self.name, device)
-        if key in _replicas and not _replicas[key].changes.can_load(model):
-            del _replicas[key]
-        replica: Replica = _cached(
-            _replicas, key, lambda: Replica(self.program.value, plan, device, task.cpus() > 1)
-        )
+        replica: Replica = _cached(_replicas, key, make)
+        if published is None:
+            parts = islice(wire.messages(records), plan.workers)
+            model = GlobalModel.joined((part[1:] for part in parts), plan, replica.weights)
+        else:
+            (model,) = wire.messages(published)
+        if not replica.changes.can_load(model):
+            replica = _replicas[key] = make()
         replica.load(model)
-        return replica
+        return replica, model
 
     def forget(self, _: int, __: Records) -> Iterator[bytes]:
         for key in [key for key in _replicas if key[0] == self.name]:
@@ -82,138 +104,130 @@ class Attempt:
 
 
 def on_replica(
-    attempt: Attempt, published: Broadcast, phase: ReplicaPhase, rank: int, records: Records
+    attempt: Attempt, published: Published | None, phase: ReplicaPhase, rank: int, records: Records
 ) -> Output:
-    """The worker's own state arrives first, if the phase reads it, then the chunks in turn."""
+    """The global model arrives first, then the worker's own state if it is read, then the rows."""
     strategy, records, timings = attempt.strategy, iter(records), Timings()
     with timings.of("exchange"):
-        model = wire.loads(published.value)
-        replica = attempt.replica(model)
-        state = Output.from_record(next(records)).state if phase.reads_local else None
+        replica, model = attempt.load(published, records)
+        state = next(wire.messages(records)).content if phase.reads_local else None
         local = strategy.open_local(rank, replica, state)
-    feed = Feed(attempt.order, rank, strategy.plan.workers, lambda _: _rows(next(records)))
-
-    batches = set(phase.batches)
+    feed = batches.reader(attempt.order, phase.batches, rank, strategy.plan.workers, records)
 
     def rows_of(batch: BatchAddress) -> pa.RecordBatch | None:
         with timings.of("data"):
-            return feed.batch(batch) if batch in batches else None
+            return feed(batch)
 
     with timings.of("compute"):
         sent = advance(phase.run(Worker(rank, replica, model, local, rows_of)), alone)
-    return Output(local.state() if phase.changes_local else None, None, sent, timings)
+    replica.forget_gradients()  # this process may run a shard's task next
+    yield from addressed(strategy.plan, rank, sent, Trailer.of(rank, sent, timings))
+    if phase.changes_local:
+        yield from Message(Label.STATE, rank, local.state()).kept()
 
 
-def on_shard(
-    attempt: Attempt,
-    phase: ShardPhase,
-    reduced: Sequence[dict[int, LayerRow]],
-    rank: int,
-    records: Records,
-) -> Output:
-    """Run the phase from the kept state, up to the first reduction that is not among `reduced`."""
-    answers, timings = iter(reduced), Timings()
-
-    def totals_of(own: Statistics) -> Statistics | None:
-        if (by_layer := next(answers, None)) is None:
-            return None
-        totals = Statistics(torch.zeros_like(own.sums), torch.zeros_like(own.maxima))
-        for layer, (sums, maxima) in by_layer.items():
-            totals.sums.numpy()[layer], totals.maxima.numpy()[layer] = sums, maxima
-        return totals
-
-    with timings.of("exchange"):
-        inbox = ShuffleInbox(records, timings)
-        kept = inbox.kept()
-        assert kept.segments is not None
-        shard = attempt.strategy.open_shard(rank, kept.segments, kept.state)
-    with timings.of("compute"):
-        sent = advance(phase.run(shard, inbox), totals_of)
-    return Output(shard.state(), shard.segments, sent, timings, inbox.trailers())
+class _Ran(NamedTuple):
+    shard: Shard
+    part: GlobalModel
+    sent: list[Exchange]
+    own: Trailer
+    earlier: Trailer  # what rank 0 got from the earlier phases
 
 
-def kept_output(_: int, records: Records) -> Output:
-    """The `Producer` for a phase that has run, and whose output is cached."""
-    (record,) = records
-    return Output.from_record(record)
+@dataclass(frozen=True)
+class OnShard:
+    """A task cannot wait for others, so a phase runs from its start again after each reduction."""
 
+    attempt: Attempt
+    phase: ShardPhase
+    reductions: int = 0  # how many have been done
+    finish: Callable[[Records], dict[LayerKey, LayerRow]] | None = None  # of `reduceByKey`
 
-def keep(produce: Producer, rank: int, records: Records) -> Iterator[bytes]:
-    yield produce(rank, records).to_record()
+    def by_layer(self, rank: int, records: Records) -> Iterator[tuple[LayerKey, LayerRow]]:
+        """The statistics of the next reduction, keyed for `reduceByKey`."""
+        statistics = self._run(rank, records).sent[-1]
+        assert isinstance(statistics, Statistics)
+        sums, maxima = (table.numpy() for table in statistics)
+        for layer in np.flatnonzero(sums.any(axis=1) | maxima.any(axis=1)).tolist():
+            row = sums[layer], maxima[layer]
+            for receiver in range(self.attempt.strategy.plan.workers):
+                yield (receiver, self.reductions, layer), row
 
+    def send(self, is_last: bool, rank: int, records: Records) -> Output:
+        """For a later phase, or for the driver if it `is_last`."""
+        shard, part, sent, own, earlier = self._run(rank, records)
+        yield from addressed(shard.plan, rank, sent, earlier.add(own) if is_last else own)
+        if self.phase.changes_shard:
+            yield from kept_shard(rank, shard.state(), part)
 
-def send(
-    attempt: Attempt, produce: Producer, rank: int, records: Records
-) -> Iterator[tuple[int, bytes]]:
-    yield from addressed(attempt.strategy.plan, rank, produce(rank, records))
+    def conclude(self, round_: Round[Any], rank: int, records: Records) -> Output:
+        shard, part, sent, own, earlier = self._run(rank, records)
+        (share,) = sent
+        assert isinstance(share, Share)
+        result = round_.conclude(shard.plan, part, ShardOutcome(share, earlier.add(own)))
+        if rank == 0:
+            yield from Message(Label.RESULT, rank, (result, earlier.timings)).kept()
+        yield from kept_shard(rank, shard.state(), part)
 
+    def _run(self, rank: int, records: Records) -> _Ran:
+        strategy, timings, done = self.attempt.strategy, Timings(), iter(range(self.reductions))
+        with timings.of("exchange"):
+            inbox = ShuffleInbox(records, timings)
+            (state,), (shared,), (rest,) = map(inbox.take, (Label.STATE, Label.SHARED, Label.REST))
+            part = replace(rest, weights=shared.weights)
+            shard = strategy.open_shard(rank, strategy.plan.split(part.weights, rank), state)
+            rows = {} if self.finish is None else self.finish(inbox.reduced)
 
-def by_layer(produce: Producer, rank: int, records: Records) -> Iterator[tuple[int, LayerRow]]:
-    """The statistics at which a shard's phase has stopped, keyed for `reduceByKey`."""
-    statistics = produce(rank, records).sent[-1]
-    assert isinstance(statistics, Statistics)
-    sums, maxima = (table.numpy() for table in statistics)
-    for layer in np.flatnonzero(sums.any(axis=1) | maxima.any(axis=1)).tolist():
-        yield layer, (sums[layer], maxima[layer])
+        def totals_of(own: Statistics) -> Statistics | None:
+            if (due := next(done, None)) is None:
+                return None
+            sums, maxima = (np.zeros_like(table.numpy()) for table in own)
+            for (_, reduction, layer), row in rows.items():
+                if reduction == due:
+                    sums[layer], maxima[layer] = row
+            return Statistics(torch.from_numpy(sums), torch.from_numpy(maxima))
+
+        with timings.of("compute"):
+            sent = advance(self.phase.run(shard, inbox), totals_of)
+        return _Ran(shard, part, sent, Trailer.of(rank, sent, timings), inbox.trailers())
 
 
 def combine_rows(first: LayerRow, second: LayerRow) -> LayerRow:
     return first[0] + second[0], np.maximum(first[1], second[1])
 
 
-def shared(produce: Producer, rank: int, records: Records) -> Iterator[bytes]:
-    output = produce(rank, records)
-    share = output.sent[-1]
-    assert isinstance(share, Share)
-    share = share._replace(note=None) if rank else share
-    yield wire.dumps((share, output.earlier.add(output.trailer(rank))))
+def kept_shard(rank: int, state: Any, part: GlobalModel) -> Output:
+    yield from Message(Label.STATE, rank, state).kept()
+    yield from Message(Label.SHARED, rank, part.for_replicas()).kept()
+    yield from Message(Label.REST, rank, replace(part, weights=torch.empty(0))).kept()
 
 
-def term(produce: Producer, rank: int, records: Records) -> Iterator[Term]:
-    output = produce(rank, records)
-    sent = output.sent[-1]
-    assert isinstance(sent, SumAtDriver)
-    yield sent._replace(vector=sent.vector.cpu()), output.earlier.add(output.trailer(rank))
+def sum_branch(node: int, records: Records) -> Output:
+    """One node of the tree that sums for the driver."""
+    inbox = ShuffleInbox(records, Timings())
+    total = reduce(add_terms, inbox.take(SumAtDriver))
+    yield from Message(SumAtDriver, node, total).to(node // FAN_IN)
+    yield from Message(Trailer, node, inbox.trailers()).to(0)
 
 
-def add_terms(total: Term | None, other: Term | None) -> Term | None:
-    if total is None or other is None:
-        return total or other
-    (ours, trailer), (theirs, more) = total, other
-    terms = None if ours.terms is None else add_by_key(ours.terms, theirs.terms or {})
-    return SumAtDriver(ours.vector + theirs.vector, terms), trailer.add(more)
+def first_state(output: Published, *_: Any) -> Output:
+    yield from output
 
 
-def state_of(rank: int, records: Records) -> Iterator[bytes]:
-    yield wire.dumps(kept_output(rank, records).state)
-
-
-def send_first_state(record: Broadcast, rank: int, *_: Any) -> Iterator[tuple[int, bytes]]:
-    yield rank, record.value
-
-
-def by_chunk(
-    workers: int, _: int, pieces: Iterable[tuple[int, int, bytes]]
-) -> Iterator[tuple[int, bytes]]:
-    for rank, chunk, blob in pieces:
-        yield chunk * workers + rank, blob
-
-
-def assemble_chunk(_: int, blobs: Records) -> Iterator[bytes]:
-    rows = assemble(map(from_blob, blobs))
-    yield b"none" if rows is None else to_blob(rows)
-
-
-def _rows(chunk: bytes) -> pa.RecordBatch | None:
-    return None if chunk == b"none" else from_blob(chunk)
+def visit_state(visit: Published, rank: int, records: Records) -> Iterator[bytes]:
+    (function,), (message,) = wire.messages(visit), wire.messages(records)
+    yield pickle.dumps(function(rank, message.content))
 
 
 def evaluate(
-    attempt: Attempt, published: Broadcast, chunks: int, rank: int, pieces: Records
+    attempt: Attempt, published: Published | None, shelves: Shelves, rank: int, records: Records
 ) -> Iterator[bytes]:
-    replica = attempt.replica(wire.loads(published.value))
+    """The global model arrives first, then the pieces of the rows."""
+    replica, _ = attempt.load(published, records := iter(records))
     with closing(Spool()) as spool:
-        for piece in pieces:
+        for piece in records:
             spool.add(*rdds.unlabelled(piece))
-        batches = validation_batches(spool, chunks, attempt.order.lanes(rank, replica.plan.workers))
-        yield pickle.dumps(replica.evaluate(batches, rank, attempt.order.batch_size))
+        rows = ShelvedRows(shelves, spool).in_stored_order(
+            attempt.order.lanes(rank, shelves.workers)
+        )
+        yield pickle.dumps(replica.evaluate(rows, rank, attempt.order.batch_size))

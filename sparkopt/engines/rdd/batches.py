@@ -1,0 +1,95 @@
+"""The training rows as the rdd engine's tasks get them: one batch, or the chunks of several.
+
+A shelf is sorted into chunks when it is first needed, and a chunk is cut into batches once in each
+epoch. Both are shuffles, so whichever executor runs a task can fetch just its rows.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import groupby
+
+import pyarrow as pa
+from pyspark import RDD
+
+from sparkopt.cluster import rdds
+from sparkopt.cluster.cleanup import Cleanup
+from sparkopt.data.dataset import Dataset
+from sparkopt.data.feed import Feed
+from sparkopt.data.order import BatchAddress, Order
+from sparkopt.data.shelves import Shelves
+from sparkopt.data.spool import from_blob, to_blob
+from sparkopt.engines.rdd.records import Output, Records
+from sparkopt.worker.batches import RowsOf
+
+_NO_ROWS = b"none"
+
+
+class Batches:
+    """The driver's side, which gives the RDDs that `reader` reads."""
+
+    def __init__(self, dataset: Dataset, workers: int, owner: ExitStack) -> None:
+        self._shelves, self._workers, self._owner = dataset.shelves(workers), workers, owner
+        self.dealt = dataset.dealt(workers, by_shelf=True)
+        self._sorted: dict[int, RDD] = {}
+        self._cut: dict[tuple[int, int], RDD] = {}  # of the latest epoch and chunk
+        self._cut_owner = owner.enter_context(Cleanup())
+
+    def of(self, batches: Sequence[BatchAddress], jobs: ExitStack) -> list[RDD]:
+        """What is no longer needed goes when `jobs` closes."""
+        if len(batches) != 1:
+            return [self._chunk(number) for number, _ in groupby(own.chunk for own in batches)]
+        epoch, chunk, offset, _ = batches[0]
+        if (epoch, chunk) not in self._cut:
+            jobs.push(self._cut_owner.pop_all())
+            order, workers = self._shelves.order, self._workers
+            cut = rdds.Addressed.of(self._chunk(chunk), partial(_cut, order, workers, epoch, chunk))
+            partitions = order.chunk_steps(chunk) * workers
+            self._cut = {(epoch, chunk): cut.deliver(partitions, self._cut_owner)}
+        return [self._nth(self._cut[epoch, chunk], offset)]
+
+    def _chunk(self, number: int) -> RDD:
+        shelves = self._shelves
+        shelf = shelves.holding(number)
+        if shelf not in self._sorted:
+            chunks = rdds.Addressed.of(self._nth(self.dealt, shelf), partial(_sort, shelves, shelf))
+            partitions = len(shelves.chunks(shelf)) * self._workers
+            self._sorted[shelf] = chunks.deliver(partitions, self._owner)
+        return self._nth(self._sorted[shelf], shelves.chunks(shelf).index(number))
+
+    def _nth(self, rdd: RDD, n: int) -> RDD:
+        return rdds.select(rdd, range(n * self._workers, (n + 1) * self._workers))
+
+
+def reader(
+    order: Order, batches: Sequence[BatchAddress], rank: int, workers: int, records: Iterator[bytes]
+) -> RowsOf:
+    """A task's side. It has no rows of any other batch."""
+    wanted = set(batches)
+    if len(batches) == 1:
+        rows = _rows(next(records))
+        return lambda batch: rows if batch in wanted else None
+    feed = Feed(order, rank, workers, lambda _: _rows(next(records)))
+    return lambda batch: feed.batch(batch) if batch in wanted else None
+
+
+def _sort(shelves: Shelves, shelf: int, rank: int, pieces: Records) -> Output:
+    shares = dict(shelves.sort(from_blob(rdds.unlabelled(piece)[1]) for piece in pieces))
+    for index, chunk in enumerate(shelves.chunks(shelf)):
+        yield index * shelves.workers + rank, _record(shares.pop(chunk, None))
+
+
+def _cut(order: Order, workers: int, epoch: int, chunk: int, rank: int, records: Records) -> Output:
+    (share,) = map(_rows, records)
+    feed = Feed(order, rank, workers, lambda _: share)
+    for offset in range(order.chunk_steps(chunk)):
+        batch = BatchAddress(epoch, chunk, offset, order.batch_rows(chunk, offset))
+        yield offset * workers + rank, _record(feed.batch(batch))
+
+
+def _record(rows: pa.RecordBatch | None) -> bytes:
+    return _NO_ROWS if rows is None else to_blob(rows)
+
+
+def _rows(record: bytes) -> pa.RecordBatch | None:
+    return None if record == _NO_ROWS else from_blob(record)
