@@ -12,6 +12,7 @@ from benchmarks import (
     against_release,
     checks,
     kfac_race,
+    limits,
     optimizer_steps,
     real_models,
     scaling,
@@ -33,7 +34,9 @@ PARTS = {
     for part in (
         *(against_ddp.whole_runs, against_ddp.cold_starts, against_ddp.steady_steps),
         *(scaling.rdd_steps, scaling.rows_tenfold, scaling.long_run),
-        *(optimizers, kfac_race.time_to_accuracy, against_release.release_steps),
+        *(optimizers, kfac_race.time_to_accuracy),
+        *(against_release.release_steps, against_release.release_exchanges),
+        *(limits.peak_memory, limits.first_step, limits.many_partitions),
         *(traffic.bytes_moved, traffic.exchange_times, traffic.optimizer_state),
         *(real_models.text_steps, real_models.recommender_steps, real_models.table_tenfold),
         checks.check_cost,

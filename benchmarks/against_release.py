@@ -6,33 +6,58 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from pyspark.sql import SparkSession
+
 from benchmarks import ours
 from benchmarks.workloads import Workload, alternate
-from sparkopt.job.session import spark_session
 
 REVISION = os.environ.get("BENCH_REVISION", "ea7ce71")
 _SMALL, _LARGE = Workload(epochs=5, lr=0.05), Workload("10M", epochs=3, files=1, lr=0.01)
-_CASES = {
-    "barrier, SGD, 0.24M": (_SMALL, "barrier", None),
-    "barrier, BMUF, 0.24M": (_SMALL, "barrier", 50),
-    "barrier, SGD, 10M": (_LARGE, "barrier", None),
-    "rdd, LARS, 0.24M": (Workload(optimizer="lars", epochs=5, files=1), "rdd", None),
-    "rdd, BMUF, 0.24M": (_SMALL, "rdd", 50),
-}
+_LARS = Workload(optimizer="lars", epochs=5, files=1)
 
 
-def release_steps(rounds: int) -> Iterator[str]:
+Figures = Iterator[tuple[str, float]]
+
+
+def _steps() -> Figures:
+    cases = {
+        "step, barrier, SGD, 0.24M": (_SMALL, "barrier", None),
+        "step, barrier, BMUF, 0.24M": (_SMALL, "barrier", 50),
+        "step, barrier, SGD, 10M": (_LARGE, "barrier", None),
+        "step, rdd, BMUF, 0.24M": (_SMALL, "rdd", 50),
+    }
+    for name, case in cases.items():
+        yield name, ours.step_ms(ours.fit(*case)[1])
+
+
+def _rdd_exchanges() -> Figures:
+    """A block's exchange is a block of one step, less its compute. No snapshot is due."""
+    fit = partial(ours.fit, engine="rdd", checkpoint_interval=1e9)
+    large = replace(_LARS, size="10M", epochs=3)
+    six_steps = SparkSession.active().read.parquet(*large.training_files()).limit(6 * 256)
+    yield "LARS step, 0.24M", ours.step_ms(fit(_LARS)[1])
+    yield "LARS step, 10M", ours.step_ms(fit(large, df=six_steps)[1])
+    _, blocks = fit(large, block=1, df=six_steps)
+    local_ms = 1000 * blocks.timings["compute"] / blocks.history[-1]["step"]
+    yield "block's exchange, 10M", ours.step_ms(blocks) - local_ms
+
+
+def _beside_release(rounds: int, figures: str, session: str) -> Iterator[str]:
     """Each side runs all the cases in a new process, with its own package and these benchmarks."""
 
-    def steps_in(root: Path) -> dict[str, float]:
+    def figures_in(root: Path) -> dict[str, float]:
         environment = os.environ | {"PYTHONPATH": str(root)}
-        printed = subprocess.check_output(
-            [sys.executable, "-m", __name__], cwd=root, env=environment
+        command = [sys.executable, "-m", __name__, figures, session]
+        # The release can run out of a default heap. Its figures up to there still count.
+        must_finish = root == Path.cwd()
+        ran = subprocess.run(
+            command, cwd=root, env=environment, stdout=subprocess.PIPE, check=must_finish
         )
-        return json.loads(printed.splitlines()[-1])
+        return dict(json.loads(line) for line in ran.stdout.splitlines() if line.startswith(b'["'))
 
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output(["git", "archive", REVISION, "sparkopt"])
@@ -40,13 +65,25 @@ def release_steps(rounds: int) -> Iterator[str]:
         for name in ("benchmarks", "data"):
             Path(folder, name).symlink_to(Path(name).absolute())
         now, then = alternate(
-            rounds, now=partial(steps_in, Path.cwd()), then=partial(steps_in, Path(folder))
+            rounds, now=partial(figures_in, Path.cwd()), then=partial(figures_in, Path(folder))
         ).values()
-    for name in _CASES:
-        ratio = now[name] / then[name]
-        yield f"Step, {name}: {now[name]:.2f} ms, {ratio:.2f}x {REVISION}'s {then[name]:.2f} ms"
+    for name in now:
+        beside = f"where {REVISION} did not finish"
+        if name in then:
+            beside = f"{then[name] / now[name]:.2f}x the speed of {REVISION}'s {then[name]:.2f} ms"
+        yield f"In the {session} session, {name}: {now[name]:.2f} ms, {beside}"
+
+
+def release_steps(rounds: int) -> Iterator[str]:
+    return _beside_release(rounds, "_steps", "job")
+
+
+def release_exchanges(rounds: int) -> Iterator[str]:
+    for session in ours.SESSIONS:
+        yield from _beside_release(rounds, "_rdd_exchanges", session)
 
 
 if __name__ == "__main__":
-    with spark_session():
-        print(json.dumps({name: ours.step_ms(ours.fit(*case)[1]) for name, case in _CASES.items()}))
+    with ours.SESSIONS[sys.argv[2]]():
+        for figure in globals()[sys.argv[1]]():
+            print(json.dumps(figure), flush=True)

@@ -9,7 +9,11 @@ from torch import nn
 
 from benchmarks.workloads import WORKERS, Workload, cosine
 from sparkopt import FitResult, Trainer
+from sparkopt.job.session import spark_session
 from sparkopt.optim import BMUF, LARS
+
+# The default one is a notebook's, but for its ports, which stay on loopback.
+SESSIONS = {"job": spark_session, "default": SparkSession.Builder().getOrCreate}
 
 
 def fit(

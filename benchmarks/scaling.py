@@ -79,8 +79,8 @@ def rdd_steps(rounds: int) -> Iterator[str]:
     yield f"The same with ten times the rows: {tenfold:.0f} ms, {tenfold / step:.2f}x"
 
 
-def _heaps() -> dict[str, float]:
-    """Anonymous memory in MiB of this process, and of the largest Python worker below it."""
+def python_memory(field: str) -> dict[str, float]:
+    """A field of /proc in MiB, of this process and of the largest Python worker below it."""
     status, children = {}, defaultdict(list)
     for path in Path("/proc").glob("[0-9]*/status"):
         with suppress(OSError):
@@ -91,7 +91,7 @@ def _heaps() -> dict[str, float]:
     for pid in family:
         family += children[pid]
     pythons = [status[pid] for pid in family if "python" in status[pid]["Name"]]
-    driver, *workers = (int(fields.get("RssAnon", "0").split()[0]) / 1024 for fields in pythons)
+    driver, *workers = (int(fields.get(field, "0").split()[0]) / 1024 for fields in pythons)
     return {"driver": driver, "worker": max(workers, default=0)}
 
 
@@ -100,7 +100,9 @@ def _epoch_and_peaks(engine: str, times: int) -> dict[str, float]:
 
     def watch() -> None:
         while not done.wait(0.2):
-            peaks.update({who: max(size, peaks[who]) for who, size in _heaps().items()})
+            peaks.update(
+                {who: max(size, peaks[who]) for who, size in python_memory("RssAnon").items()}
+            )
 
     threading.Thread(target=watch, daemon=True).start()
     epochs = 6 if times > 1 else 21  # short epochs are the noisier
@@ -140,7 +142,7 @@ def long_run(_: int) -> Iterator[str]:
                 runtime = jvm.Runtime.getRuntime()
                 runtime.gc()
                 used = (runtime.totalMemory() - runtime.freeMemory()) / 2**20
-                memory[due] = _heaps() | {"JVM": used}
+                memory[due] = python_memory("RssAnon") | {"JVM": used}
             super().on_progress(progress)
 
     timer = Sampler(500)

@@ -11,7 +11,7 @@ from pyspark.sql import SparkSession
 from torch import Tensor
 
 from benchmarks import ours
-from benchmarks.workloads import WIDTHS, WORKERS, Workload
+from benchmarks.workloads import WORKERS, Workload
 from sparkopt import Callback
 from sparkopt.job.session import spark_session
 from sparkopt.worker.shard import Shard
@@ -68,7 +68,7 @@ def exchange_times(_: int) -> Iterator[str]:
     cases = {"barrier step": ("barrier", None), "rdd step": ("rdd", None), "rdd block": ("rdd", 1)}
     with spark_session():
         ours.fit(Workload(optimizer="lars", epochs=2, files=1), "rdd")  # warms the JVM
-        for size in WIDTHS:
+        for size in ("0.24M", "10M"):
             for name, (engine, block) in cases.items():
                 _, result = ours.fit(Workload(size, "lars", epochs=1, files=1), engine, block)
                 seconds = result.timings["exchange"] + result.timings["scheduling"]

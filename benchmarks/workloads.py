@@ -12,7 +12,11 @@ from torch import nn
 
 DATA = Path("data/fashion-mnist").absolute()
 WORKERS = 2
-WIDTHS = {"0.24M": (784, 256, 128, 100, 10), "10M": (784, 2048, 2048, 2048, 10)}
+WIDTHS = {
+    "0.24M": (784, 256, 128, 100, 10),
+    "10M": (784, 2048, 2048, 2048, 10),
+    "100M": (784, *[4096] * 7, 10),
+}
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ def test_accuracy(model: nn.Module) -> float:
 
 
 def alternate(rounds: int, **runs: Callable[[], dict[str, float]]) -> dict[str, dict[str, float]]:
-    """Run each in turn, `rounds` times over, and give the median of each figure."""
+    """Run each in turn, `rounds` times over, and give the median of each figure that all have."""
     results: dict[str, list[dict[str, float]]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
@@ -72,6 +76,6 @@ def alternate(rounds: int, **runs: Callable[[], dict[str, float]]) -> dict[str, 
                 f"  {name}: { {k: round(v, 4) for k, v in results[name][-1].items()} }", flush=True
             )
     return {
-        name: {key: statistics.median(figures[key] for figures in seen) for key in seen[0]}
+        name: {key: statistics.median(own[key] for own in seen) for key in min(seen, key=len)}
         for name, seen in results.items()
     }
