@@ -11,7 +11,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sparkopt.checkpoint.store import Checkpoints
-from sparkopt.cluster.cleanup import Cleanup
 from sparkopt.data.selection import Columns, Features, Selection
 from sparkopt.optim import KFAC
 from sparkopt.optim.checks import require_choice
@@ -210,7 +209,7 @@ class Trainer:
         startup = Startup(self._options, objects, self._selection, frames)
         self._require_validation(objects, length, validation)
 
-        with Cleanup() as stack:
+        with startup.scope() as stack:
             with timings.of("startup"):
                 store = self._checkpoints(stack)
                 snapshots = Snapshots(store, startup.options, objects, self._schedules)
@@ -251,7 +250,7 @@ class Trainer:
         """
         objects = self._objects()
         startup = Startup(self._options, objects, self._selection, {"validation": df})
-        with Cleanup() as stack:
+        with startup.scope() as stack:
             fit = startup.open(stack, Timings())
             return evaluate(startup.options, fit, objects, startup.workers)
 

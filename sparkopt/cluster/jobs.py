@@ -126,15 +126,7 @@ class Jobs:
         """Let Ctrl-C and SIGTERM raise an exception, and leave no job running."""
         with interrupts.plain(), Cleanup() as afterwards:
             afterwards.callback(self.cancel)
-            try:
-                yield
-            except (Py4JError, ConnectionError) as error:
-                if self._has_jvm():
-                    raise
-                raise ClusterError(
-                    "Spark's JVM on the driver has died, most often for lack of memory; raise "
-                    "spark.driver.memory, and start a new session."
-                ) from error
+            yield
 
     def cancel(self) -> None:
         """Cancel our jobs, and give their tasks a few seconds to die."""
@@ -158,17 +150,32 @@ class Jobs:
         found = map(tracker.getStageInfo, sorted(job.stageIds)[stages])
         return job.status == "RUNNING", sum(stage.numActiveTasks for stage in found if stage)
 
-    def _has_jvm(self) -> bool:
-        with suppress(Py4JError, ConnectionError):
-            return self.context.defaultParallelism > 0
-        return False
-
     def _watch(self, timeout: float, finished: threading.Event, expired: threading.Event) -> None:
         while not finished.wait(timeout):
             if self._activity()[1]:  # waiting for a busy slot is not a hang
                 expired.set()
                 self.cancel()
                 return
+
+
+@contextmanager
+def dead_jvm_named(context: SparkContext) -> Iterator[None]:
+    """It goes outside a `Cleanup`, which would take its error for a failure to clean up."""
+    try:
+        yield
+    except (Py4JError, ConnectionError) as error:
+        if _has_jvm(context):
+            raise
+        raise ClusterError(
+            "Spark's JVM on the driver has died, most often for lack of memory; raise "
+            "spark.driver.memory, and start a new session."
+        ) from error
+
+
+def _has_jvm(context: SparkContext) -> bool:
+    with suppress(Py4JError, ConnectionError):
+        return context.defaultParallelism > 0
+    return False
 
 
 def timed_out(who: str, timeout: float) -> WorkerTimeoutError:

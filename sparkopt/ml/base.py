@@ -11,7 +11,7 @@ from pyspark.sql import functions as sql
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sparkopt.cluster.jobs import Jobs
+from sparkopt.cluster.jobs import Jobs, dead_jvm_named
 from sparkopt.cluster.resources import context_of
 from sparkopt.data.schema import locate
 from sparkopt.data.selection import Selection
@@ -174,7 +174,11 @@ class TorchEstimator(Estimator[M], Scoring, TrainingParams, ObjectParams, Persis
         arguments, length = self._trainer_arguments(), self._length()
         jobs = Jobs(context_of(dataset))
         label, validates = self._label(dataset), self._validation_indicator(dataset, optimizer)
-        with jobs.supervised(), jobs.named("check the labels against the model", reads_input=True):
+        with (
+            dead_jvm_named(jobs.context),
+            jobs.supervised(),
+            jobs.named("check the labels against the model", reads_input=True),
+        ):
             width = self._output_width(module, dataset)
             rows = dataset.withColumn(self.getLabelCol(), self._target(dataset, label, width))
 

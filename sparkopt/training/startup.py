@@ -1,8 +1,8 @@
 """From a trainer's arguments and some DataFrames to a cluster that is ready for an engine."""
 
 import logging
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -11,7 +11,8 @@ from pyspark.sql import DataFrame
 
 from sparkopt.cluster import memory, resources
 from sparkopt.cluster.broadcasts import Published
-from sparkopt.cluster.jobs import Jobs
+from sparkopt.cluster.cleanup import Cleanup
+from sparkopt.cluster.jobs import Jobs, dead_jvm_named
 from sparkopt.data.dataset import DataOptions, Dataset
 from sparkopt.data.schema import locate
 from sparkopt.data.selection import Selection
@@ -55,7 +56,8 @@ class Startup:
         if given.num_workers is not None:
             return given.num_workers
         workers = max(min(resources.task_slots(context), given.batch_size), 1)
-        if resources.is_enabled(context, resources.DYNAMIC_ALLOCATION):
+        may_grow = resources.is_enabled(context, resources.DYNAMIC_ALLOCATION)
+        if may_grow and given.engine != "barrier":  # which is about to be refused
             logger.warning(
                 "Under dynamic allocation the cluster grows only for the tasks that wait, so this "
                 "run keeps the %d worker(s) that it has slots for now; set num_workers to as many "
@@ -77,6 +79,12 @@ class Startup:
             return replace(given, engine="rdd", shard_optimizer=None)
         logger.info('Using engine="barrier", since it has its %d task slots.', self.workers)
         return replace(given, engine="barrier")
+
+    @contextmanager
+    def scope(self) -> Iterator[ExitStack]:
+        """The stack to give to `open`."""
+        with dead_jvm_named(self._context), Cleanup() as stack:
+            yield stack
 
     def open(self, stack: ExitStack, timings: Timings) -> FitContext:
         """Send the program and read the rows, which stay on the cluster until `stack` closes."""
