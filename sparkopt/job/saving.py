@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from sparkopt.errors import SparkOptError
 from sparkopt.job.output import RunFolder
 from sparkopt.job.stored import StoredModel
 from sparkopt.reporting.callback import RunInfo
+from sparkopt.reporting.mlflow_callback import MLflowCallback
 
 logger = logging.getLogger("sparkopt")
 
@@ -66,3 +67,9 @@ class Saver(Callback):
             logger.warning("Saved the last snapshot to %s", self._run.write_unfinished(files))
         except OSError as error:  # it must not hide why the fit ended
             logger.warning("The last snapshot could not be saved: %s", error)
+
+
+def require_uploads(callbacks: Iterable[Callback]) -> None:
+    """The callback only warns, but a scheduler learns of a failure from the exit status alone."""
+    if any(isinstance(own, MLflowCallback) and own.model_uri is None for own in callbacks):
+        raise SparkOptError("it was not uploaded to MLflow, for the reason in the warning above")

@@ -17,7 +17,7 @@ from sparkopt.job.config import Config, ModelConfig
 from sparkopt.job.console import read_source, say
 from sparkopt.job.models import Architecture, resolve_model
 from sparkopt.job.output import TENSORBOARD, RunFolder, fresh_run_path
-from sparkopt.job.saving import Saver
+from sparkopt.job.saving import Saver, require_uploads
 from sparkopt.job.session import spark_session
 from sparkopt.job.stored import StoredModel
 from sparkopt.job.summary import closing_line, compare_with_iterate, summarize
@@ -60,6 +60,7 @@ def train(config: Config, *, overwrite: bool = False) -> dict[str, Any]:
             if comparison := compare_with_iterate(trainer, result, examples):
                 summary |= comparison
                 run.write_summary(summary)
+            require_uploads(callbacks)
     say(f"Saved to {run.folder}", closing_line(summary))
     return summary
 
