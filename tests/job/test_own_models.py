@@ -113,8 +113,9 @@ def test_padded_rows_an_own_loss_and_three_optimizers_equal_a_plain_loop(tmp_pat
     assert predict(run, new, tmp_path / "out") == 0
     scored = pq.read_table(tmp_path / "out").sort_by("Shift")
     assert scored.column_names == ["Shift", "Tokens", "prediction"]
-    found = torch.tensor(scored["prediction"].to_pylist(), dtype=torch.float64)
-    torch.testing.assert_close(found, expected["logits"].detach())
+    found = [torch.tensor(row, dtype=torch.float64) for row in scored["prediction"].to_pylist()]
+    unpadded = [row[: len(own)] for row, own in zip(expected["logits"], TOKENS, strict=True)]
+    torch.testing.assert_close(found, unpadded)
 
 
 def collate_words(rows):

@@ -66,7 +66,8 @@ def test_the_pipeline_is_tuned_saved_and_tracked(tmp_path):
     output = execute(tmp_path, NOTEBOOKS / "ml_pipeline.py")
     assert figure_after("test rows:", output) > 0.95
     assert figure_after("(0, 2):", output) == 1
-    assert len(list(tmp_path.glob("mlruns/**/MLmodel"))) == 5  # two rates in two folds, and a refit
+    for flavor in ("model", "pyfunc"):  # two rates in two folds, and a refit
+        assert len(list(tmp_path.glob(f"mlruns/**/{flavor}/MLmodel"))) == 5
 
 
 @pytest.mark.slow
