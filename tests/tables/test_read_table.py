@@ -169,10 +169,12 @@ def test_rows_past_the_head_decide_too(read):
 
 
 @slow
-def test_the_first_accent_may_lie_deep_in_one_long_line(read):
-    records = [{"text": "x" * 100}] * PAST_THE_HEAD + [{"text": "Köln"}]
-    table = read(json.dumps(records, ensure_ascii=False).encode("cp1252"), "data.json")
-    assert rows(table)[-1] == ("Köln",)
+@pytest.mark.parametrize("layout", ["array", "lines"])
+def test_the_first_accent_may_lie_deep_in_json(read, layout):
+    records = [f'{{"text": "{"x" * 100}"}}'] * PAST_THE_HEAD + ['{"text": "Köln"}']
+    text = f"[{', '.join(records)}]" if layout == "array" else "\n".join(records)
+    found = rows(read(text.encode("cp1252"), "data.json"))
+    assert (len(found), found[-1]) == (len(records), ("Köln",))
 
 
 @slow

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from sparkopt.errors import DataError
@@ -68,6 +69,11 @@ def read_json(
     keys = _first_keys(text, array)
 
     frame = _load_json(spark, location, options, encoding, array)
+    if _CORRUPT in frame.columns and options.encoding is None and text.isascii():
+        # A first accent past the head makes its record invalid, if it is not UTF-8.
+        searching = replace(location, search_for_accents=True)
+        if (found := searching.encoding(spark, location.files, head, options)) != encoding:
+            encoding, frame = found, _load_json(spark, location, options, found, array)
     if not set(frame.columns) - {_CORRUPT}:
         raise DataError(f"it has no valid JSON records (it starts {shown(text)}): {_ONE_PER_LINE}")
     # Spark sorts the keys; people expect the order of the file.
