@@ -16,8 +16,8 @@ install: $(VENV)/installed
 # Installs the package with the extra $(1). $< is the file of pinned versions.
 define install-extra
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet $$(grep '^torch==' $<)
-	$(@D)/bin/pip install --quiet --constraint $< --editable '.[$(1)]'
+	$(@D)/bin/python -m pip install --quiet $$(grep '^torch==' $<)
+	$(@D)/bin/python -m pip install --quiet --constraint $< --editable '.[$(1)]'
 endef
 
 $(VENV)/installed-spark: constraints.txt pyproject.toml
