@@ -15,7 +15,7 @@ from sparkopt import Callback, CheckpointError, DataError, WorkerTimeoutError
 from sparkopt.checkpoint.storage import Folder
 from sparkopt.checkpoint.store import Checkpoints
 from sparkopt.engines.barrier.control import ControlServer
-from sparkopt.optim import LARS
+from sparkopt.optim import LARS, wire
 from tests.support import (
     ENGINES,
     SCHEMA,
@@ -117,10 +117,10 @@ def test_a_worker_that_freezes_while_it_is_sent_the_model_ends_in_the_timeout(
             with suppress(ProcessLookupError):
                 os.kill(int(noted.name), number)
 
-    def freeze_and_send(server, rank, message):
-        if len(message) > 16e6:
+    def freeze_and_send(server, rank, frame):
+        if len(frame) >= wire.FRAME_BYTES:
             signal_workers(signal.SIGSTOP)
-        send(server, rank, message)
+        send(server, rank, frame)
 
     fit(df, engine="barrier", epochs=1)  # warms the workers, whose imports would count
     monkeypatch.setattr(ControlServer, "send", freeze_and_send)
