@@ -37,8 +37,7 @@ java:
 		{ echo "Spark needs Java 17: install it, or set JAVA_HOME." >&2; exit 1; }
 
 train: java $(VENV)/installed-spark
-	$(SUBMIT) jobs/train.py conf/sample-lars.toml --output runs/sample-lars --overwrite
-	$(SUBMIT) jobs/train.py conf/sample-bmuf.toml --output runs/sample-bmuf --overwrite
+	$(SUBMIT) jobs/train_samples.py
 
 test: java install
 	$(VENV)/bin/pytest -m 'not slow'
