@@ -181,7 +181,8 @@ def _totals(rows: DataFrame, roles: _Roles) -> _Totals:
     for candidate in roles.candidates:
         if candidate.kind == "array":
             lengths = axis_lengths(F.col(candidate.alias), roles.columns[candidate.name][1])
-            shapes[candidate.alias] = F.array(*(F.percentile_approx(n, 0.5) for n in lengths))
+            medians = F.array(*(F.percentile_approx(n, 0.5) for n in lengths))
+            shapes[candidate.alias] = medians.alias(candidate.alias)  # Spark 3.5 cannot name it
     count, distinct, training, label, *found = rows.agg(
         F.count("*"),
         F.approx_count_distinct(F.xxhash64(*content_of(rows))),

@@ -144,7 +144,8 @@ def numeric_parts(value: Column, kind: Kind, log_unit: float | None = None) -> d
     """Give the inputs that a number or a date can supply. A feature's `scalings` choose some."""
     parts = date_parts(value) if kind == "date" else {"value": value}
     if log_unit:
-        parts[LOG] = F.asinh(value / log_unit)  # a logarithm that takes zero and negatives too
+        # A logarithm that takes zero too. Spark 3.5's asinh is inexact below zero, then infinite.
+        parts[LOG] = F.signum(value) * F.asinh(F.abs(value) / log_unit)
     return parts | {IS_MISSING: value.isNull().cast("double")}
 
 
