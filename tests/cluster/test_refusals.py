@@ -29,6 +29,7 @@ def fit(spark, model, rows=4, validation=None, **options):
     return Trainer(model, F.cross_entropy, optimizer, progress=False, **options).fit(df, validation)
 
 
+@pytest.mark.slow
 def test_a_model_above_the_result_limit_comes_back_in_several_jobs(strict):
     torch.manual_seed(0)
     model = nn.Linear(1000, 5000)

@@ -137,6 +137,7 @@ def test_a_gradient_that_alone_is_not_finite_is_named(df):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.slow
 def test_a_hung_worker_ends_in_the_timeout(df, tmp_path, engine, leaves_nothing):
     fit(df, engine=engine, epochs=1)  # warms the workers, whose imports would count
     with pytest.raises(WorkerTimeoutError, match="no progress for 8 s"):
