@@ -26,35 +26,36 @@ def encode(tree: Any) -> tuple[bytes, bytes]:
 def buffers(tree: Any) -> tuple[Buffers, Buffers]:
     """Both files, with no copy of a tensor. Raises TypeError for what only pickle could store."""
     tensors: dict[str, Tensor] = {}
-
-    def plain(value: Any, path: str) -> Any:
-        if isinstance(value, np.generic):
-            value = value.item()
-        if isinstance(value, float) and not math.isfinite(value):
-            return {"float": str(value)}
-        if value is None or isinstance(value, bool | int | float | str):
-            return value
-        if isinstance(value, np.ndarray):
-            return {"array": plain(torch.from_numpy(value.copy()), path)}
-        if isinstance(value, Tensor) and not value.numel():  # which safetensors 0.4 cannot load
-            return {"empty": [str(value.dtype).removeprefix("torch."), *value.shape]}
-        if isinstance(value, Tensor):
-            while path in tensors:
-                path += "'"
-            tensors[path] = value.detach().to_dense().cpu()
-            return {"tensor": path}
-        if isinstance(value, list | tuple):
-            items = [plain(item, f"{path}/{index}") for index, item in enumerate(value)]
-            return items if isinstance(value, list) else {"tuple": items}
-        if isinstance(value, Mapping):
-            pairs = [[plain(k, path), plain(v, f"{path}/{k}")] for k, v in value.items()]
-            return {"counter" if isinstance(value, Counter) else "dict": pairs}
-        raise TypeError(
-            f"{path} is a {type(value).__name__}, which is neither a tensor nor plain data"
-        )
-
-    structure = plain(tree, "")
+    structure = _plain(tree, "", tensors)
     return [json.dumps(structure).encode()], _safetensors(tensors)
+
+
+def _plain(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
+    """Not a closure, whose cycle with itself would keep the tensors until the next collection."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, np.ndarray):
+        return {"array": _plain(torch.from_numpy(value.copy()), path, tensors)}
+    if isinstance(value, Tensor) and not value.numel():  # which safetensors 0.4 cannot load
+        return {"empty": [str(value.dtype).removeprefix("torch."), *value.shape]}
+    if isinstance(value, Tensor):
+        while path in tensors:
+            path += "'"
+        tensors[path] = value.detach().to_dense().cpu()
+        return {"tensor": path}
+    if isinstance(value, list | tuple):
+        items = [_plain(item, f"{path}/{index}", tensors) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else {"tuple": items}
+    if isinstance(value, Mapping):
+        pairs = [
+            [_plain(k, path, tensors), _plain(v, f"{path}/{k}", tensors)] for k, v in value.items()
+        ]
+        return {"counter" if isinstance(value, Counter) else "dict": pairs}
+    raise TypeError(f"{path} is a {type(value).__name__}, which is neither a tensor nor plain data")
 
 
 def _safetensors(tensors: Mapping[str, Tensor]) -> Buffers:
@@ -76,26 +77,25 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def decode(structure: bytes, tensor_file: bytes) -> Any:
-    tensors = safetensors.torch.load(tensor_file)
+    return _rich(json.loads(structure), safetensors.torch.load(tensor_file))
 
-    def rich(value: Any) -> Any:
-        match value:
-            case list():
-                return [rich(item) for item in value]
-            case {"float": text}:
-                return float(text)
-            case {"tensor": name}:
-                return tensors[name]
-            case {"empty": [dtype, *shape]}:
-                return torch.empty(shape, dtype=getattr(torch, dtype))
-            case {"array": tensor}:
-                return rich(tensor).numpy()
-            case {"tuple": items}:
-                return tuple(rich(items))
-            case {"dict": pairs}:
-                return dict(rich(pairs))
-            case {"counter": pairs}:
-                return Counter(dict(rich(pairs)))
-        return value
 
-    return rich(json.loads(structure))
+def _rich(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    match value:
+        case list():
+            return [_rich(item, tensors) for item in value]
+        case {"float": text}:
+            return float(text)
+        case {"tensor": name}:
+            return tensors[name]
+        case {"empty": [dtype, *shape]}:
+            return torch.empty(shape, dtype=getattr(torch, dtype))
+        case {"array": tensor}:
+            return _rich(tensor, tensors).numpy()
+        case {"tuple": items}:
+            return tuple(_rich(items, tensors))
+        case {"dict": pairs}:
+            return dict(_rich(pairs, tensors))
+        case {"counter": pairs}:
+            return Counter(dict(_rich(pairs, tensors)))
+    return value

@@ -54,7 +54,7 @@ class Synchronous(Strategy):
     def footprint(self, state_bytes: int) -> Footprint:
         layout, shards = self.plan.layout, len(self._distinct_shards())
         weights, gradient = (n * layout.dtype.itemsize for n in (layout.size, layout.dense_size))
-        return Footprint(weights + 2 * gradient + state_bytes // shards, 2 * weights + state_bytes)
+        return Footprint(weights + gradient + state_bytes // shards, 2 * weights + state_bytes)
 
     def _cut(self, update: UpdateState, rank: int) -> UpdateState:
         return cut_state(update, self.plan, rank)

@@ -9,7 +9,9 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # mallopt's parameters
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameters
+# glibc is slow to reuse an aligned block, so the heap would collect a dozen of any larger size.
+_LARGEST_KEPT = 32 << 20
 
 
 @contextmanager
@@ -19,11 +21,10 @@ def heap_kept() -> Iterator[None]:
         yield
         return
     libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_MAX, 0)
+    libc.mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT)
     libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
     try:
         yield
     finally:
-        libc.mallopt(_MMAP_MAX, 65536)
-        libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
+        libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_KEPT)
         libc.malloc_trim(0)

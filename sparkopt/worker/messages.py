@@ -1,6 +1,7 @@
 """The vector that a worker sends at the end of its passes, in one buffer that it reuses."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from sparkopt.worker.changes import ChangeTracker
 from sparkopt.worker.measures import UNITS, Count
 from sparkopt.worker.plan import Plan, Step
 from sparkopt.worker.summary import Remark, Summary
+
+_FEWEST_ADOPTED = 1 << 16  # values in a gradient; for a smaller one a hook costs more than it saves
 
 
 class Message(NamedTuple):
@@ -26,7 +29,18 @@ class Outbox:
         self._buffer = torch.empty(0, dtype=plan.layout.exchange_dtype, device=device)
         self._flags: tuple[list[bool], Tensor] = [], self._buffer  # seldom change
         self._vector = self._summary = self._buffer
+        self._outgoing: dict[str, Tensor] = {}  # each parameter's place in the buffer
         self.remark, self.units = Remark(0.0), set[str | None]()
+
+    def adopt_gradients(self, parameters: Mapping[str, Tensor]) -> None:
+        """From now on, move each large gradient here once it exists, so that none is held twice."""
+        if self._outgoing:
+            return
+        self._reserve(0)
+        for name in self._outgoing:
+            if parameters[name].numel() >= _FEWEST_ADOPTED:
+                hook = partial(_move_gradient, self._outgoing, name)
+                parameters[name].register_post_accumulate_grad_hook(hook)
 
     @property
     def loss_count(self) -> Tensor:
@@ -43,10 +57,10 @@ class Outbox:
         """`share` is this worker's fraction of the rows. Of a table, only its use is noted."""
         self._reserve(0)
         for name, outgoing in self._outgoing.items():
-            if name in gradients:
-                outgoing.copy_(gradients[name])
-            else:
+            if name not in gradients:
                 outgoing.zero_()
+            elif gradients[name] is not outgoing:
+                outgoing.copy_(gradients[name])
         return self._message(loss, count, gradients, share, step)
 
     def of_weights(self, weights: Tensor, share: float, last: Step, more: Tensor) -> Message:
@@ -64,7 +78,7 @@ class Outbox:
         if length > len(self._buffer):
             self._buffer = self._buffer.new_zeros(length)
             parts = self._layout.parts(slice(0, self._head))
-            self._outgoing = {part.name: part.of_shard(self._buffer) for part in parts}
+            self._outgoing |= {part.name: part.of_shard(self._buffer) for part in parts}
         self._vector = self._buffer[:length]
         self._summary = self._vector[self._head : self._head + summary]
 
@@ -84,3 +98,11 @@ class Outbox:
         if len(self._summary) > 2 + len(flags):
             self._summary[2 + len(flags) :] = 0 if drift is None else drift
         return Message(self._vector, remark)
+
+
+def _move_gradient(outgoing: Mapping[str, Tensor], name: str, parameter: Tensor) -> None:
+    gradient, place = parameter.grad, outgoing[name]
+    if gradient is None or gradient is place or gradient.is_sparse or gradient.requires_grad:
+        return
+    if gradient.dtype == place.dtype:  # a narrow one adds up in its own, as in a plain loop
+        parameter.grad = place.copy_(gradient)

@@ -89,6 +89,8 @@ class Replica:
         """
         self.forget_gradients()
         packed, synchronous = rows_of(step.batch), self.plan.synchronous
+        if synchronous:
+            self.outbox.adopt_gradients(self.parameters)
         uneven = self._batches.may_be_uneven(step.batch.rows)
         if packed is None:
             with self.peers.reachable(uneven):
