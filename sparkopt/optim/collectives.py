@@ -5,6 +5,7 @@ from `init_process_group`. Every rank must make the same calls in the same order
 """
 
 import zlib
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
@@ -40,6 +41,20 @@ class GroupHandle:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GroupHandle, ()
+
+
+class ByteChannel(ABC):
+    """It can stand in for a group wherever objects are exchanged on the CPU."""
+
+    @abstractmethod
+    def rank(self) -> int: ...
+
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def swap(self, payloads: Sequence[bytes]) -> Iterator[memoryview]:
+        """Send one to each other rank, and give the one from each. This rank's is empty."""
 
 
 def keyed_sums(
@@ -115,6 +130,8 @@ def _run_merged(tensors: Sequence[Tensor], collective: Callable[[Tensor], Any]) 
 def _all_to_all(
     group: Any, payloads: list[bytes], device: torch.device | str
 ) -> Iterator[memoryview]:
+    if isinstance(group, ByteChannel):
+        return group.swap(payloads)
     if torch.device(device).type == "cpu":
         return _swap_bytes(group, payloads)
     sent = [len(payload) for payload in payloads]

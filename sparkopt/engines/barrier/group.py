@@ -48,7 +48,8 @@ def _exchange() -> Iterator[None]:
 class Group:
     """A `Transport` for tensors on any device, which also exchanges objects.
 
-    gloo carries everything, until NCCL or shared memory is added for the dense vectors.
+    gloo carries everything, until NCCL or shared memory is added for the dense vectors. Memory
+    that all the workers share carries the objects of a round too.
     """
 
     def __init__(
@@ -81,6 +82,7 @@ class Group:
                 f'another, or use engine="rdd".\n{error}'
             ) from None
         self._dense: Transport = self._gloo
+        self._objects = self._gloo.backend
 
     def add_nccl(self, encodes: bool) -> None:
         """On the current GPU. It may wait for ever, so the caller keeps a deadline."""
@@ -99,7 +101,7 @@ class Group:
         hosts = [*(own for own in hosts if own[0] not in obstacles), *([own] for own in obstacles)]
         index = next(index for index, host in enumerate(hosts) if self.rank in host)
         if self._shared is not None and len(hosts) == 1:
-            self._dense = self._shared
+            self._dense = self._objects = self._shared
         elif len(hosts) < self.size:
             network, store = None, dist.PrefixStore("hosts", self._store)
             if self.rank == hosts[index][0]:
@@ -119,7 +121,7 @@ class Group:
             added.close()
         # In torch 2.3 the destructor holds the GIL, which gloo's threads need to finish their work.
         time.sleep(0.02)
-        del self._nccl, self._shared, self._dense, self._gloo, self._store
+        del self._nccl, self._shared, self._dense, self._objects, self._gloo, self._store
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> None:
         self._carry(self._dense.all_reduce, tensor, op)
@@ -166,20 +168,24 @@ class Group:
     def keyed_sums(self, messages: Keyed, route: Callable[[Any], Iterable[int]]) -> Keyed:
         if self.size == 1:
             return {key: term for key, term in messages.items() if 0 in route(key)}
-        return placed(keyed_sums(self._gloo.backend, fetched(messages), route, "cpu"), self.device)
+        return placed(keyed_sums(self._objects, fetched(messages), route, "cpu"), self.device)
 
     @_exchange()
     def shared_sums(self, messages: Keyed) -> Keyed:
         """They stay on the host."""
-        return shared_sums(self._gloo.backend, fetched(messages), "cpu")
+        return shared_sums(self._objects, fetched(messages), "cpu")
 
     @_exchange()
     def all_to_all(self, objects: Sequence[Any]) -> list[Any]:
-        """Send one object to each worker, and give the one from each, by rank."""
+        """Send one object to each worker, and give the one from each, by rank.
+
+        The user's code makes these calls. On gloo, one that has no match cannot meet a sum.
+        """
         return exchange_objects(self._gloo.backend, objects, "cpu")
 
+    @_exchange()
     def all_gather_objects(self, own: Any) -> list[Any]:
-        return self.all_to_all([fetched(own)] * self.size)
+        return exchange_objects(self._objects, [fetched(own)] * self.size, "cpu")
 
     def _carry(self, collective: Callable[[Tensor, Any], None], tensor: Tensor, how: Any) -> None:
         if self.size > 1 or self._nccl is not None:

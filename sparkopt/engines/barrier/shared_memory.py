@@ -1,4 +1,4 @@
-"""Sums between the workers of one host, through memory that they all map.
+"""Exchanges between the workers of one host, through memory that they all map.
 
 An exchange goes in turns: each worker writes into its own slot, all meet, and each reads the
 others' slots. There are two sets of slots, so that a turn needs only one meeting. The slots are
@@ -8,6 +8,7 @@ small enough to stay in the processor's cache, whatever the size of the model.
 import os
 import select
 import socket
+import struct
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,13 +17,15 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from sparkopt.optim.collectives import ByteChannel
 from sparkopt.worker.layout import evenly
 
 _SLOT_BYTES = 2 << 20
+_LENGTHS = struct.Struct("2Q")  # of a piece, and of its sender's longest payload
 _ALERT_SECONDS = 0.002  # of a wait, before it sleeps; waking a core can take a tenth of this
 
 
-class SharedMemory:
+class SharedMemory(ByteChannel):
     """A `Transport` in which a worker's `index` among those of its host stands for its rank."""
 
     def __init__(
@@ -37,6 +40,12 @@ class SharedMemory:
     @staticmethod
     def bytes_for(size: int) -> int:
         return 2 * size * _SLOT_BYTES
+
+    def rank(self) -> int:
+        return self._index
+
+    def size(self) -> int:
+        return self._size
 
     def close(self) -> None:
         """This wakes those who wait for this worker, as its death would."""
@@ -64,6 +73,27 @@ class SharedMemory:
         """From the first worker."""
         nothing = [slice(0, 0)] * (self._size - 1)
         self.all_gather(tensor.view(-1), [slice(0, tensor.numel()), *nothing])
+
+    def swap(self, payloads: Sequence[bytes]) -> Iterator[memoryview]:
+        """A slot has a place for each receiver. All take as many turns as the longest needs."""
+        width, arrived = _SLOT_BYTES // self._size, [bytearray() for _ in payloads]
+        room, done, longest = width - _LENGTHS.size, 0, max(1, *map(len, payloads))
+        while done < longest:
+            self._turn ^= 1
+            slots = self._memory[self._turn].numpy()
+            for other in self._others:
+                place = slots[self._index, other * width :].data
+                piece = memoryview(payloads[other])[done : done + room]
+                _LENGTHS.pack_into(place, 0, len(piece), longest)
+                place[_LENGTHS.size :][: len(piece)] = piece
+            self._meet()
+            for other in self._others:
+                place = slots[other, self._index * width :].data
+                length, theirs = _LENGTHS.unpack_from(place)
+                arrived[other] += place[_LENGTHS.size :][:length]
+                longest = max(longest, theirs)
+            done += room
+        return map(memoryview, arrived)
 
     def _reduce(self, vector: Tensor, cut: Sequence[slice], combine: Any) -> None:
         """A slot has a place for each owner, who takes in the others' terms in their order."""
