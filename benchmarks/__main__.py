@@ -47,6 +47,7 @@ PARTS = {
         *(checks.check_cost, scoring.predict_time),
         *(over_connect.connect_race, over_connect.connect_peaks),
         *(over_connect.connect_long_run, over_connect.connect_short_history),
+        over_connect.connect_bare_queries,
     )
 }
 

@@ -6,12 +6,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pyarrow as pa
 from pyspark.sql import SparkSession
 
 from benchmarks import connect_server, ours
@@ -37,7 +38,12 @@ class _Server(NamedTuple):
             total = sum(path.stat().st_size for path in self.folder.rglob("*"))
         return total / 2**20
 
-    def heap(self) -> float:
+    def heaps(self, block: int) -> dict[str, float]:
+        found = {f"server's heap at {block}": self._heap()}
+        time.sleep(3)  # Spark's cleaner frees the broadcasts that a collection found unused
+        return found | {f"server's heap once cleaned at {block}": self._heap()}
+
+    def _heap(self) -> float:
         """In MiB, after a full collection."""
         listed = subprocess.check_output(["jcmd", str(self.process), "GC.class_histogram"])
         return int(re.findall(rb"\d+", listed)[-1]) / 2**20
@@ -114,9 +120,7 @@ def _long_run(way: str, settings: dict[str, str] | None = None) -> dict[str, flo
             if (block := progress.step // 2) in (50, 200):
                 found[f"disk at {block}"] = server.disk()
                 found[f"client at {block}"] = python_memory("RssAnon")["driver"]
-                found[f"server's heap at {block}"] = server.heap()
-                time.sleep(3)  # Spark's cleaner frees the broadcasts that a collection found unused
-                found[f"server's heap once cleaned at {block}"] = server.heap()
+                found.update(server.heaps(block))
                 found[f"worker at {block}"] = python_memory("RssAnon")["worker"]
 
     with _connected(way, settings or {}) as server:
@@ -131,6 +135,23 @@ def _long_run_with_short_history(way: str) -> dict[str, float]:
     return _long_run(way, {f"spark.{name}": "20" for name in kept})
 
 
+def _bare_queries(way: str) -> dict[str, float]:
+    """The least that a block could be, without sparkopt: one query that sends and gets 1 MB."""
+    found, weights = {}, bytes(10**6)
+    with _connected(way, {}) as server:
+        rows = SparkSession.active().read.parquet(*Workload(files=1).training_files())
+        for block in range(1, 201):
+
+            def step(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+                yield pa.record_batch({"rows": [sum(map(len, batches))], "weights": [weights]})
+
+            dealt = rows.select("label").repartition(WORKERS)
+            dealt.mapInArrow(step, "rows long, weights binary").toArrow()
+            if block in (50, 200):
+                found |= server.heaps(block)
+    return found
+
+
 def _peaks(way: str) -> dict[str, float]:
     """An epoch of synchronous steps, then one of blocks, each with a checkpoint."""
     workload, found = Workload("10M", "adamw", epochs=1, files=1, batch_size=1024), {}
@@ -141,8 +162,8 @@ def _peaks(way: str) -> dict[str, float]:
         return found | python_memory("VmHWM")
 
 
-def _memory(title: str, function: str) -> Iterator[str]:
-    for way in _WAYS:
+def _memory(title: str, function: str, ways: Iterable[str] = _WAYS) -> Iterator[str]:
+    for way in ways:
         found = _in_new_process(function, way).items()
         yield f"{title}, {way}, in MiB: {', '.join(f'{k} {v:.0f}' for k, v in found)}"
 
@@ -154,6 +175,10 @@ def connect_long_run(_: int) -> Iterator[str]:
 
 def connect_short_history(_: int) -> Iterator[str]:
     return _memory("200 blocks with a short history", "_long_run_with_short_history")
+
+
+def connect_bare_queries(_: int) -> Iterator[str]:
+    return _memory("200 bare queries", "_bare_queries", ["cached"])
 
 
 def connect_peaks(_: int) -> Iterator[str]:

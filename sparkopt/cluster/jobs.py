@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -15,13 +16,14 @@ from pyspark.errors import PySparkException
 from sparkopt.cluster import interrupts
 from sparkopt.cluster.cleanup import Cleanup
 from sparkopt.cluster.diagnosis import diagnose, timed_out
-from sparkopt.cluster.supervisor import Supervisor
+from sparkopt.cluster.supervisor import Supervisor, T
 from sparkopt.errors import (
     ClusterError,
     SparkOptError,
 )
 
 _LOOK_SECONDS = 10.0  # between two looks at a job that takes long
+_RETRY_SECONDS = 0.1  # between two tries to cancel
 _DESCRIPTION = "spark.job.description"
 
 
@@ -84,6 +86,42 @@ class Jobs(Supervisor):
         thread = threading.Thread(target=run, name=self.tag, daemon=True)
         thread.start()
         return thread
+
+    @contextmanager
+    def meanwhile(self, check: Callable[["Jobs"], T]) -> Iterator[Callable[[], T]]:
+        """Run `check` beside the block, whose jobs its failure ends. Its result is for afterwards.
+
+        Its error takes the place of the block's, as it would if it had run first.
+        """
+        own, outcome, ended = Jobs(self.context, self._patience), Future[T](), threading.Event()
+
+        def run() -> None:
+            try:
+                outcome.set_result(check(own))
+            except BaseException as error:
+                outcome.set_exception(error)
+                with suppress(Py4JError, ConnectionError):
+                    while not ended.wait(_RETRY_SECONDS):  # the next job may not have begun yet
+                        self.cancel()
+
+        thread = self.in_background(run)
+        try:
+            with interrupts.held(own.cancel):
+                while not (outcome.done() or own._activity()[0]):  # so that it gets its slots first
+                    thread.join(0.01)
+            try:
+                yield outcome.result
+            except Exception:
+                outcome.result()
+                raise
+            outcome.result()
+        finally:
+            ended.set()
+            with suppress(Py4JError, ConnectionError):
+                while not outcome.done():  # after Ctrl-C
+                    own.cancel()
+                    thread.join(_RETRY_SECONDS)
+            thread.join()
 
     def cancel(self) -> None:
         """Cancel our jobs, and give their tasks a few seconds to die."""

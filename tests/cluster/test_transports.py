@@ -18,6 +18,7 @@ from torch.distributed import ReduceOp
 from sparkopt.engines.barrier import hosts
 from sparkopt.engines.barrier.control import listen
 from sparkopt.engines.barrier.group import Group, PeerLost
+from sparkopt.optim import collectives
 from sparkopt.worker.compression import Int8
 from tests.cluster.groups import LOOPBACK, PROCESSES, share, workers
 from tests.support import shares_memory
@@ -40,6 +41,16 @@ def check_exchanges(group):
             group.all_reduce(total := vector(rank, length)[None], op)
             torch.testing.assert_close(total[0], expected, rtol=0, atol=1e-15)
             assert all(torch.equal(total, own) for own in group.all_gather_objects(total))
+
+    # Objects of every length, from less than a turn's to many turns'.
+    for lengths in ([0] * 4, [3, 0, 2000, 31], *([n] * 4 for n in range(1, 33))):
+        arrived = group.all_gather_objects(vector(rank, lengths[rank]))
+        assert all(map(torch.equal, arrived, map(vector, ranks, lengths)))
+    terms = {(to, rank % 2): vector(rank, 1 + 150 * to) for to in ranks if to != 1}
+    sums = group.keyed_sums(terms, lambda key: [key[0]])
+    assert sums.keys() == (set() if rank == 1 else {(rank, 0), (rank, 1)})
+    for (_, odd), total in sums.items():
+        assert torch.equal(total, vector(odd, 1 + 150 * rank) + vector(odd + 2, 1 + 150 * rank))
 
     group.reduce_scatter(message := vector(rank), CUT)
     for summed in (CUT[rank], slice(1000, None)):
@@ -95,6 +106,19 @@ def bytes_sent_by_gloo(group, placement):
 def test_a_host_sends_the_vector_once_however_many_workers_it_has():
     assert workers(bytes_sent_by_gloo, "abab") == [8 * 1007, 8 * 1007, 0, 0]
     assert workers(bytes_sent_by_gloo, "aaaa") == [0] * 4
+
+
+def objects_sent_by_gloo(group, placement):
+    share(group, placement)
+    with patch.object(collectives, "_swap_bytes", wraps=collectives._swap_bytes) as swap:
+        group.all_gather_objects(None)
+        group.keyed_sums({}, range)
+    return swap.call_count
+
+
+@pytest.mark.parametrize(("placement", "swaps"), [("aaa", 0), ("aab", 2)])
+def test_objects_stay_off_the_network_on_one_host(placement, swaps):
+    assert workers(objects_sent_by_gloo, placement) == [swaps] * 3
 
 
 def denied(call, rank, group, placement):

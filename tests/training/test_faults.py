@@ -193,6 +193,45 @@ def test_a_module_that_only_the_driver_has(df, tmp_path, monkeypatch):
         fit(df, Net(4, 3))
 
 
+def loaded_by(function, *arguments):
+    """A model whose unpickling makes this call on the executors."""
+    driver = os.getpid()
+
+    def load():
+        return os.getpid() != driver and function(*arguments)
+
+    model = nn.Linear(4, 3)
+    model.extra = type("Extra", (), {"__reduce__": lambda _: (load, ())})()
+    return model
+
+
+def test_a_model_that_cannot_be_loaded_does_not_wait_for_the_rows(spark, leaves_nothing):
+    rows = spark.range(10**15).where("hash(id) = 0 AND hash(-id) = 0")
+    endless = rows.selectExpr("array_repeat(float(id), 4) features", "id % 3 label")
+    with pytest.raises(WorkerError, match="could not load the model"):
+        fit(endless, loaded_by(int, "no number"))
+
+
+def test_a_model_that_cannot_be_loaded_is_reported_before_bad_rows(df, leaves_nothing):
+    def fail_late():
+        time.sleep(3)
+        raise OSError
+
+    bad = df.selectExpr("features", "int(raise_error('bad')) label")
+    with pytest.raises(WorkerError, match="could not load the model"):
+        fit(bad, loaded_by(fail_late), num_workers=1)
+
+
+def test_ctrl_c_while_the_model_is_being_loaded(df, leaves_nothing):
+    def interrupt(driver):
+        time.sleep(1)
+        os.kill(driver, signal.SIGINT)
+        time.sleep(500)
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(df, loaded_by(interrupt, os.getpid()), num_workers=1)
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_class_from_a_notebook_cell_trains(spark, df, engine):
     cell = {"__name__": "__main__", "spark": spark, "nn": nn, "mlp": mlp}

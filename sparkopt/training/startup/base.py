@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from sparkopt.cluster.hardware import Hardware
 from sparkopt.cluster.sessions import supervisor_of
+from sparkopt.cluster.supervisor import Supervisor
 from sparkopt.data.dataset import DataOptions, Dataset
 from sparkopt.data.schema import locate
 from sparkopt.data.selection import Selection
@@ -69,12 +70,12 @@ class Startup(ABC):
     def open(self, stack: ExitStack, timings: Timings) -> FitContext:
         """Send the program and read the rows, which stay on the cluster until `stack` closes."""
         with timings.of("startup"):
-            program, found = self._send_program(stack)
-        with timings.of("data"):
-            read = {name: self._read(name, stack) for name in self._frames}
+            program = self._send_program(stack)
+            with self._probing(program) as hardware, timings.of("data"):
+                read = {name: self._read(name, stack) for name in self._frames}
         training, validation = read.get("training"), read.get("validation")
         options = self.options.engine_options
-        return FitContext(self._jobs, options, program, training, validation, found)
+        return FitContext(self._jobs, options, program, training, validation, hardware())
 
     @abstractmethod
     def _count_slots(self) -> int: ...
@@ -83,8 +84,12 @@ class Startup(ABC):
     def _count_gpus(self) -> int: ...
 
     @abstractmethod
-    def _send_program(self, stack: ExitStack) -> tuple[Any, Hardware]:
-        """Check the cluster, and have its executors load the program."""
+    def _send_program(self, stack: ExitStack) -> Any:
+        """Once the cluster has been checked."""
+
+    @abstractmethod
+    def _probing(self, program: Any) -> AbstractContextManager[Callable[[], Hardware]]:
+        """Have the executors load the program, by the end of the block at the latest."""
 
     @abstractmethod
     def _dataset(
@@ -95,9 +100,11 @@ class Startup(ABC):
         with self._objects.in_training_modes():
             return pack_for_workers(self._objects.program)
 
-    def _ask_executors(self, work: Callable[[], T], description: str) -> T:
-        timeout = max(self._given.timeout, _IMPORT_SECONDS)
-        return self._jobs.retrying(work, description, self._given.max_retries, timeout=timeout)
+    def _ask_executors(
+        self, work: Callable[[], T], description: str, jobs: Supervisor | None = None
+    ) -> T:
+        timeout, retries = max(self._given.timeout, _IMPORT_SECONDS), self._given.max_retries
+        return (jobs or self._jobs).retrying(work, description, retries, timeout=timeout)
 
     def _read(self, name: str, stack: ExitStack) -> Dataset:
         options, objects = self.options, self._objects

@@ -1,7 +1,8 @@
 """The start of a fit on RDDs, with a SparkContext to ask about the cluster."""
 
 import logging
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -10,6 +11,8 @@ from pyspark.sql import DataFrame
 
 from sparkopt.cluster import hardware, memory, resources
 from sparkopt.cluster.broadcasts import Published
+from sparkopt.cluster.hardware import Hardware
+from sparkopt.cluster.jobs import Jobs
 from sparkopt.data.dataset import DataOptions, Dataset
 from sparkopt.data.shuffled import ShuffledDataset
 from sparkopt.engines.barrier import requirements as barrier
@@ -62,13 +65,21 @@ class ClassicStartup(Startup):
     def _count_gpus(self) -> int:
         return hardware.count_gpus(self._context)
 
-    def _send_program(self, stack: ExitStack) -> tuple[Published, hardware.Hardware]:
+    def _send_program(self, stack: ExitStack) -> Published:
         self._check_cluster()
+        return Published.of_bytes(self._context, self._pickled_program(), stack)
+
+    def _probing(self, program: Published) -> AbstractContextManager[Callable[[], Hardware]]:
+        """The executors import torch while the driver plans the query of the rows."""
         context, device = self._context, self.options.device
-        program = Published.of_bytes(context, self._pickled_program(), stack)
         probe = partial(resources.probe_executors, context, program, self.workers, device)
-        gpus = self._ask_executors(probe, "check the executors")
-        return program, hardware.expected_hardware(gpus, device, resources.gpus_a_task(context))
+
+        def check(jobs: Jobs) -> Hardware:
+            gpus = self._ask_executors(probe, "check the executors", jobs)
+            return hardware.expected_hardware(gpus, device, resources.gpus_a_task(context))
+
+        assert isinstance(self._jobs, Jobs)
+        return self._jobs.meanwhile(check)
 
     def _dataset(self, df: DataFrame, name: str, options: DataOptions, stack: ExitStack) -> Dataset:
         return ShuffledDataset(df, name, options, stack)

@@ -1,6 +1,7 @@
 """The start of a fit by DataFrame operations, which must find out about the cluster by queries."""
 
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 
 from pyspark.sql import DataFrame, SparkSession
@@ -26,14 +27,16 @@ class DataFrameStartup(Startup):
     def _count_gpus(self) -> int:
         return count_gpus(self._spark)
 
-    def _send_program(self, stack: ExitStack) -> tuple[Program, hardware.Hardware]:
-        spark, options = self._spark, self.options
-        work_dir = self._given.work_dir
+    def _send_program(self, stack: ExitStack) -> Program:
+        spark, work_dir = self._spark, self._given.work_dir
         scratch = Cache(spark) if work_dir is None else Files(spark, work_dir)
         stack.callback(lambda: scratch.close(self._jobs.is_answering()))
         self._ask_executors(partial(scratch.check, self.workers), "try the scratch space")
         self._post = Post(spark, scratch, self.workers)
-        program = Program(self._post, self._pickled_program())
+        return Program(self._post, self._pickled_program())
+
+    def _probing(self, program: Program) -> AbstractContextManager[Callable[[], hardware.Hardware]]:
+        options = self.options
 
         def probe() -> list[tuple[Gpus, bool]]:
             program.forget()  # in case this is a second try
@@ -42,7 +45,8 @@ class DataFrameStartup(Startup):
 
         answers = self._ask_executors(probe, "check the executors")
         gpus, amount = [own for own, _ in answers], float(any(given for _, given in answers))
-        return program, hardware.expected_hardware(gpus, options.device, amount)
+        found = hardware.expected_hardware(gpus, options.device, amount)
+        return nullcontext(lambda: found)
 
     def _dataset(self, df: DataFrame, name: str, options: DataOptions, stack: ExitStack) -> Dataset:
         return DealtDataset(df, name, options, self._post)
