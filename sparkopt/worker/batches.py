@@ -81,7 +81,8 @@ class MicroBatches:
             self._prefetcher.close()
 
     def _parts(self, packed: pa.RecordBatch) -> list[pa.RecordBatch]:
-        size = self._plan.micro_batch_size or len(packed)
+        if (size := self._plan.micro_batch_size) is None:
+            return [packed]
         return [packed.slice(start, size) for start in range(0, len(packed), size)]
 
     def _weighed(self, prepared: Prepared, part: pa.RecordBatch, rows: int) -> Weighed:

@@ -21,7 +21,8 @@ class Summary:
 
     def __init__(self, vector: Tensor, parameters: int, *others: Tensor) -> None:
         """Reading it is a round's one wait for the device, so `others` come to the host with it."""
-        head, *self.others = fetched([vector[: _HEAD + parameters], *others])
+        read = [vector[: _HEAD + parameters], *others]
+        head, *self.others = read if all(own.is_cpu for own in read) else fetched(read)
         self.loss, self.count, *sums = head.tolist()
         self.has_remarks, *flags = (total > 0 for total in sums)
         self.mixes_units = sum(flags[: len(UNITS)]) > 1

@@ -53,9 +53,18 @@ class SharedMemory(ByteChannel):
             link.close()
 
     def all_reduce(self, tensor: Tensor, op: Any = ReduceOp.SUM) -> None:
-        flat, cut = tensor.view(-1), evenly(tensor.numel(), self._size)
-        self._reduce(flat, cut, torch.add if op == ReduceOp.SUM else torch.maximum)
-        self.all_gather(flat, cut)
+        flat, combine = tensor.view(-1), torch.add if op == ReduceOp.SUM else torch.maximum
+        if self._size > 2:
+            self._reduce(flat, cut := evenly(flat.numel(), self._size), combine)
+            self.all_gather(flat, cut)
+            return
+        # Two workers need only one meeting, since a + b is b + a to the last bit.
+        whole, room = [slice(0, flat.numel())], _SLOT_BYTES // flat.itemsize
+        for slots, (own,) in self._turns(flat, whole, room):
+            length = own.numel()
+            slots[self._index][:length] = own
+            self._meet()
+            combine(own, slots[1 - self._index][:length], out=own)
 
     def reduce_scatter(self, message: Tensor, cut: Sequence[slice]) -> None:
         self._reduce(message, cut, torch.add)
