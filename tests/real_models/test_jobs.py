@@ -1,9 +1,12 @@
 """Each job equals its plain loop on any number of workers, and after a kill and a resume."""
 
+from functools import partial
+
 import pytest
 
 import sparkopt.training.loop
 from sparkopt import Trainer
+from sparkopt.optim import BMUF
 from tests.real_models.jobs import Contrastive, Lora, MuonBesideAdamW, Recommender, Text
 from tests.support import (
     ENGINES,
@@ -22,16 +25,17 @@ CASES = [
 QUICK = [(Contrastive, "barrier", 3), (Recommender, "barrier", 2), (Recommender, "rdd", 3)]
 
 
-def fit(kind, df, **options):
+def fit(kind, df, wrap=lambda optimizers: optimizers, **options):
     job = kind()
     options |= job.options() | {"batch_size": 7, "progress": False}
-    return job.model, Trainer(job.model, job.loss, job.optimizers, **options).fit(df, max_steps=6)
+    trainer = Trainer(job.model, job.loss, wrap(job.optimizers), **options)
+    return job.model, trainer.fit(df, max_steps=6)
 
 
 def assert_plain(kind, df, model, result):
     plain = kind()
     first, second = global_rows(df, 7, 2, columns=plain.columns)
-    losses = plain.train_plainly([*first, *second[:2]])
+    losses = plain.train_plainly([*first, *second][:6])
     assert_same_model(model, plain.model, kind.tolerance)
     assert [step["loss"] for step in result.steps] == pytest.approx(losses, abs=kind.tolerance)
 
@@ -49,6 +53,15 @@ def test_a_job_equals_its_plain_loop(spark, heard, kind, engine, workers):
     options = {"shard_optimizer": True} if workers == 3 else {}
     assert_plain(kind, df, *fit(kind, df, engine=engine, num_workers=workers, **options))
     assert heard() == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("kind", JOBS)
+def test_and_does_so_under_bmuf_on_one_worker(spark, kind, engine):
+    rows = kind().rows()[:21]  # in a batch of one row, a local batch norm takes no statistics
+    df, wrap = frame(spark, rows, kind.schema), partial(BMUF, sync_iter=2)
+    assert_plain(kind, df, *fit(kind, df, wrap, engine=engine, num_workers=1))
 
 
 @pytest.mark.slow
