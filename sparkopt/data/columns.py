@@ -53,10 +53,12 @@ class Inspection:
 
 
 def group_indices(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each distinct key, with the ascending indices at which it stands."""
-    order = np.argsort(keys, kind="stable")
-    distinct, starts = np.unique(keys[order], return_index=True)
-    return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)
+    """Each distinct key, a small whole number, with the ascending indices at which it stands."""
+    counts = np.bincount(keys)
+    # numpy sorts keys of up to 16 bits by radix, which is several times faster.
+    order = np.argsort(keys.astype(np.min_scalar_type(len(counts))), kind="stable")
+    distinct = np.flatnonzero(counts)
+    return zip(distinct.tolist(), np.split(order, counts[distinct].cumsum()[:-1]), strict=False)
 
 
 def inspect(columns: dict[str, pa.Array], selection: Selection, floats: str) -> Inspection:

@@ -125,8 +125,10 @@ class _Ranks:
     def take(self, hashes: np.ndarray) -> np.ndarray:
         """A rank for each, which no other row gets."""
         order, ranks = np.argsort(hashes), np.empty(len(hashes), np.int64)
-        distinct, starts, counts = np.unique(hashes[order], return_index=True, return_counts=True)
-        found = self._hashes.searchsorted(distinct)
+        ordered = hashes[order]
+        starts = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]])  # np.unique sorts again
+        counts = np.diff(starts, append=len(hashes))
+        found = self._hashes.searchsorted(ordered[starts])
         ranks[order] = np.repeat(self._unused[found] - starts, counts) + np.arange(len(hashes))
         self._unused[found] += counts
         return ranks

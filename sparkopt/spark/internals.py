@@ -266,6 +266,10 @@ class ScalaRdds:
         """What the map side of pyspark's `reduceByKey` would send."""
         return reduced.prev._jrdd.rdd().prev().prev()
 
+    def numbered(self, rdd: Any, keys: range) -> Any:
+        """Pairs of the `keys` and the records of an RDD of one partition, which has as many."""
+        return self._sc.range(keys.start, keys.stop, 1, 1).zip(rdd, self._bytes)
+
     def values(self, pairs: Any) -> Any:
         return self._MapPartitionsRDD(pairs, self._drop_keys, *self._flags, self._bytes, self._any)
 

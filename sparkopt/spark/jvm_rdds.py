@@ -26,6 +26,8 @@ from sparkopt.spark.supervisor import Cleanup
 
 logger = logging.getLogger("sparkopt")
 
+_MOST_PASSES = 4  # over a cached partition, beyond which one shuffle is quicker
+
 _chosen: WeakKeyDictionary[SparkContext, type[Blobs]] = WeakKeyDictionary()
 _scala_of = lru_cache(maxsize=1)(ScalaRdds)
 
@@ -131,6 +133,15 @@ class JvmBlobs(Blobs):
 
     def collect(self, task: Task | None = None) -> list[Any]:
         return (self.rdd if task is None else piped(self.rdd, task)).collect()
+
+    def _batches(self, records: int, size: int, owner: ExitStack) -> list[Self]:
+        if records > _MOST_PASSES * size:
+            return super()._batches(records, size, owner)
+        keys = range(key(1), key(1) + records)  # py4j would take smaller numbers for Java's ints
+        numbered = self._scala.numbered(self._values, keys)
+        ranges = ((first, first + size - 1) for first in keys[::size])
+        batches = (self._scala.filter_by_range(numbered, *bounds) for bounds in ranges)
+        return [type(self)(self._scala, pairs=batch) for batch in batches]
 
     @cached_property
     def _values(self) -> Any:

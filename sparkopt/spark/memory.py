@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pyspark import SparkConf
 
 from sparkopt.errors import ClusterError
+from sparkopt.spark import settings
 from sparkopt.spark.settings import is_local_master, size, tasks_on
 
 logger = logging.getLogger("sparkopt")
@@ -48,7 +49,7 @@ def check(conf: SparkConf, needs: Needs, workers: int) -> None:
         )
     if not master.startswith(("yarn", "k8s")):
         return
-    heap = size(conf, "spark.executor.memory", 1 << 30)
+    heap = settings.heap(conf, "executor")
     factor = conf.get("spark.kubernetes.memoryOverheadFactor", "0.1")
     factor = conf.get("spark.executor.memoryOverheadFactor", str(factor))
     overhead = python + size(conf, _OVERHEAD, max(int(heap * float(factor)), _LEAST_OVERHEAD))

@@ -123,10 +123,14 @@ class Blobs(ABC):
             for half in (partitions[:middle], partitions[middle:]):
                 yield from self.select(half).stream(most, owner)
         else:
-            jobs = -(-records // most)
-            batches = self.map(partial(_key_by_batch, most)).shuffle(jobs, owner)
-            for job in range(jobs):
-                yield from _drain(batches.select(range(job, job + 1)).collect())
+            for batch in self._batches(records, most, owner):
+                yield from _drain(batch.collect())
+
+    def _batches(self, records: int, size: int, owner: ExitStack) -> list[Self]:
+        """The only partition, which has so many `records`, in batches of `size`."""
+        count = -(-records // size)
+        batches = self.map(partial(_key_by_batch, size)).shuffle(count, owner)
+        return [batches.select(range(index, index + 1)) for index in range(count)]
 
 
 def piped(rdd: RDD, task: Callable[[int, Any], Iterable[Any]]) -> RDD:

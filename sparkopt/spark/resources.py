@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("sparkopt")
 
 _REGISTRATION_SECONDS = 20  # how long after its start an application may still be gaining executors
+_LEAST_RESULT, _LARGEST_RESULT = 16 << 20, 96 << 20  # for heaps up to 1 GB, and from 3.5 GB
 
 
 def check_gpu_resources(context: SparkContext) -> None:
@@ -61,7 +62,8 @@ def result_limit(context: SparkContext) -> float:
 
 def safe_result_size(context: SparkContext) -> float:
     """A JVM holds a result several times over, but each further job and shuffle takes time."""
-    by_heap = min(max(status.smallest_heap(context) // 32 - (16 << 20), 16 << 20), 96 << 20)
+    heap = min(status.driver_heap(context), status.executor_heap(context))
+    by_heap = min(max(heap // 32 - _LEAST_RESULT, _LEAST_RESULT), _LARGEST_RESULT)
     return min(result_limit(context) / 1.1, by_heap)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from pyspark import SparkConf, SparkContext
@@ -40,6 +40,10 @@ def tasks_on(cores: int, conf: SparkConf) -> int:
 
 def gpus_a_task(context: SparkContext) -> float:
     return float(context.getConf().get("spark.task.resource.gpu.amount", "0"))
+
+
+def heap(conf: SparkConf, jvm: Literal["driver", "executor"]) -> int:
+    return size(conf, f"spark.{jvm}.memory", 1 << 30)
 
 
 def size(conf: SparkConf, key: str, default: int, unit: str = "m") -> int:

@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_DEFAULT_HEAP = 1 << 30
-
 
 def task_slots(context: SparkContext) -> int:
     """How many tasks the live executors can run at once, busy or not."""
@@ -48,12 +46,14 @@ def executors(context: SparkContext) -> int:
     return _cores(context) // cores_each if count is None else count
 
 
-def smallest_heap(context: SparkContext) -> int:
-    """In bytes, of the driver and the executors. spark.driver.memory may have been set too late."""
-    driver = _ask_jvm(internals.driver_heap, context) or _DEFAULT_HEAP
-    if settings.is_local(context):
-        return driver
-    return min(driver, settings.size(context.getConf(), "spark.executor.memory", _DEFAULT_HEAP))
+def driver_heap(context: SparkContext) -> int:
+    """In bytes. The JVM is asked, since spark.driver.memory may have been set too late."""
+    return _ask_jvm(internals.driver_heap, context) or settings.heap(context.getConf(), "driver")
+
+
+def executor_heap(context: SparkContext) -> int:
+    is_driver = settings.is_local(context)
+    return driver_heap(context) if is_driver else settings.heap(context.getConf(), "executor")
 
 
 def job_ids(context: SparkContext, tag: str, group: str | None, earlier: set[int]) -> set[int]:

@@ -14,7 +14,7 @@ from sparkopt.spark.rdds import key
 
 pytestmark = pytest.mark.parametrize("kind", [JvmBlobs, PublicBlobs])
 
-LENGTHS = [0, 1, 65_535, 65_536, 65_537, 3 * 65_536, 1_000_000]
+LENGTHS = [0, 1, 65_535, 65_536, 65_537, 3 * 65_536, 999_998, 1_000_000]
 
 
 def record(sender, length):
@@ -25,12 +25,13 @@ def write(sender, *_):
     return ((key(1 + length % 2), record(sender, length)) for length in LENGTHS)
 
 
-def test_records_of_any_length_stream_in_order(spark, kind):
+@pytest.mark.parametrize("most", [1, 3])
+def test_records_of_any_length_stream_in_order(spark, kind, most):
     with ExitStack() as owner:
         kept = kind.of_tasks(spark.sparkContext, [partial(write, n) for n in (0, 1)], owner)
         even = kept.persist(StorageLevel.DISK_ONLY, owner).only(1)
         expected = [record(n, length) for n in (0, 1) for length in LENGTHS if length % 2 == 0]
-        assert list(even.stream(3, owner)) == expected
+        assert list(even.stream(most, owner)) == expected
 
 
 def test_a_group_among_many_has_its_own_records(spark, kind):

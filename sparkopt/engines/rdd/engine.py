@@ -88,7 +88,10 @@ class RddEngine(ClassicEngine):
         )
         self._attempt = Attempt(uuid.uuid4().hex, fit.order, fit.program, algorithm)
         self._lasting.callback(self._free_devices)
-        self._frames_a_result = max(int(resources.safe_result_size(self._context) / FRAME_BYTES), 1)
+        self._result_bytes = resources.safe_result_size(self._context)
+        # The JVM's collector does not copy large frames, which is quicker but fragments the heap.
+        has_room = self._fits_heap and self._result_bytes >= wire.FRAME_BYTES
+        self._sum_frame_bytes = wire.FRAME_BYTES if has_room else FRAME_BYTES
 
         if fit.training is not None:
             _check_chunk(fit.training.total_bytes / fit.order.chunks / plan.workers)
@@ -199,9 +202,10 @@ class RddEngine(ClassicEngine):
         # Replicas send terms of a sum, of which the driver is to get only a few.
         while not on_shards and senders > FAN_IN:
             senders = -(-senders // FAN_IN)
-            output = output.shuffle(senders, self._passing).map(tasks.sum_branch)
+            branch = partial(tasks.sum_branch, self._sum_frame_bytes)
+            output = output.shuffle(senders, self._passing).map(branch)
             output.persist(self._storage_level(), self._passing)
-        yield from self._fetch(output)
+        yield from self._fetch(output, self._sum_frame_bytes)
 
     def _stages(self, round_: Round[Any]) -> Blobs:
         """Chain the phases through shuffles, and give the last one's output, which is cached."""
@@ -224,7 +228,7 @@ class RddEngine(ClassicEngine):
         if phase.gathers:  # a task cannot wait for the others, so a stage of its own comes first
             first = partial(tasks.until_gather, self._attempt, published, round_)
             inputs.append(_merged(inputs).map(first).shuffle_to_all(self.plan.workers, owner))
-        task = partial(tasks.on_replica, self._attempt, published, round_)
+        task = partial(tasks.on_replica, self._attempt, published, round_, self._sum_frame_bytes)
         output = _merged(inputs).map(task)
         return self._keep("local", output, owner) if phase.changes_local else output
 
@@ -232,7 +236,7 @@ class RddEngine(ClassicEngine):
         self, round_: Round[Any], index: int, phase: ShardPhase, deliveries: Sequence[Blobs]
     ) -> Blobs:
         inputs = [self._records("shard", Label.STATE, Label.REST), *deliveries]
-        on_shard = tasks.OnShard(self._attempt, round_, index)
+        on_shard = tasks.OnShard(self._attempt, round_, index, self._sum_frame_bytes)
         # Each AllReduce, such as that of LARS's norms, is a reduceByKey whose keys are the layers.
         for done in range(1, phase.reductions + 1):
             totals = _merged(inputs).reduce_by_key(
@@ -278,10 +282,12 @@ class RddEngine(ClassicEngine):
         has_spare = self._model is not None and not settings.is_local(self._context)
         return output.persist(self._storage_level(copies=1 + has_spare), owner)
 
+    @property
+    def _fits_heap(self) -> bool:
+        return self.plan.layout.size * self.plan.layout.dtype.itemsize <= _LARGEST_MODEL_IN_HEAP
+
     def _storage_level(self, copies: int = 1) -> StorageLevel:
-        layout = self.plan.layout
-        in_heap = layout.size * layout.dtype.itemsize <= _LARGEST_MODEL_IN_HEAP
-        return StorageLevel(True, in_heap, False, in_heap, copies)
+        return StorageLevel(True, self._fits_heap, False, self._fits_heap, copies)
 
     def _cut_lineage(self, kind: Kind) -> bool:
         """Let the next job over this state make it stand alone. Gives whether one is needed."""
@@ -303,8 +309,9 @@ class RddEngine(ClassicEngine):
             (message,) = self._fetch(self._records(kind, Label.STATE).select(range(rank, rank + 1)))
             return message.content
 
-    def _fetch(self, cached: Blobs) -> Iterator[Message]:
-        return wire.messages(cached.stream(self._frames_a_result, self._passing))
+    def _fetch(self, cached: Blobs, frame_bytes: int = FRAME_BYTES) -> Iterator[Message]:
+        most = max(int(self._result_bytes / frame_bytes), 1)
+        return wire.messages(cached.stream(most, self._passing))
 
     @contextmanager
     def _jobs(self, description: str) -> Iterator[None]:

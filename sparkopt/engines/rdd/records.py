@@ -52,20 +52,20 @@ class Message(NamedTuple):
     sender: int
     content: Any
 
-    def to(self, receiver: int) -> Output:
-        return self._framed(rdds.key(Label.SENT, receiver))
+    def to(self, receiver: int, frame_bytes: int = FRAME_BYTES) -> Output:
+        return self._framed(rdds.key(Label.SENT, receiver), frame_bytes)
 
     def kept(self) -> Output:
         """Under the label that is its topic."""
-        return self._framed(rdds.key(self.topic))
+        return self._framed(rdds.key(self.topic), FRAME_BYTES)
 
-    def _framed(self, key: int) -> Output:
-        return ((key, frame) for frame in wire.frames(self, FRAME_BYTES))
+    def _framed(self, key: int, size: int) -> Output:
+        return ((key, frame) for frame in wire.frames(self, size))
 
 
-def to_driver(rank: int, sums: Sums) -> Output:
+def to_driver(rank: int, sums: Sums, frame_bytes: int) -> Output:
     """For the next node of the tree that sums for the driver."""
-    return Message(Sums, rank, sums).to(rank // FAN_IN)
+    return Message(Sums, rank, sums).to(rank // FAN_IN, frame_bytes)
 
 
 def to_shards(plan: Plan, rank: int, sent: Sequence[Collective], timings: Timings) -> Output:

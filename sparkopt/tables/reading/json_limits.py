@@ -11,7 +11,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from sparkopt.errors import DataError
-from sparkopt.spark import settings
+from sparkopt.spark import status
 from sparkopt.storage.uris import escape_glob
 from sparkopt.tables.limits import HEAP_PER_JSON_ARRAY, MAX_COLUMNS, MAX_JSON_DEPTH
 from sparkopt.tables.reading import sql
@@ -126,7 +126,7 @@ def _layouts(lines: DataFrame) -> list[bytes] | None:
 
 
 def _keys_by_task(spark: SparkSession, pieces: DataFrame, array: bool) -> list[bytes]:
-    most_bytes = _heap_bytes(spark) // HEAP_PER_JSON_ARRAY if array else None
+    most_bytes = status.executor_heap(spark.sparkContext) // HEAP_PER_JSON_ARRAY if array else None
     file = ["xxhash64(input_file_name())"] if array else []
     pieces = pieces.selectExpr("binary(coalesce(text, ''))", *file)
     scanned = pieces.mapInArrow(partial(_scan, most_bytes), "fields binary, refusal string")
@@ -146,11 +146,6 @@ def _pieces(
         return stream(spark, files, encoding, None)
     lines = spark.read.text(list(map(escape_glob, files)), lineSep=options.for_spark("lineSep"))
     return lines.selectExpr("value as text")
-
-
-def _heap_bytes(spark: SparkSession) -> int:
-    jvm = "driver" if settings.is_local(spark.sparkContext) else "executor"
-    return settings.size(spark.sparkContext.getConf(), f"spark.{jvm}.memory", 1 << 30)
 
 
 def _scan(most_bytes: int | None, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
