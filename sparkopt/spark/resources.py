@@ -62,8 +62,9 @@ def result_limit(context: SparkContext) -> float:
 
 def safe_result_size(context: SparkContext) -> float:
     """A JVM holds a result several times over, but each further job and shuffle takes time."""
-    heap = min(status.driver_heap(context), status.executor_heap(context))
-    by_heap = min(max(heap // 32 - _LEAST_RESULT, _LEAST_RESULT), _LARGEST_RESULT)
+    by_heap = min(
+        max(status.least_heap(context) // 32 - _LEAST_RESULT, _LEAST_RESULT), _LARGEST_RESULT
+    )
     return min(result_limit(context) / 1.1, by_heap)
 
 

@@ -56,6 +56,10 @@ def executor_heap(context: SparkContext) -> int:
     return driver_heap(context) if is_driver else settings.heap(context.getConf(), "executor")
 
 
+def least_heap(context: SparkContext) -> int:
+    return min(driver_heap(context), executor_heap(context))
+
+
 def job_ids(context: SparkContext, tag: str, group: str | None, earlier: set[int]) -> set[int]:
     """The jobs with this tag. The estimate is those of `group`, without the `earlier` ones."""
     tagged = _ask_jvm(internals.job_ids_for_tag, context, tag)

@@ -16,7 +16,7 @@ from sparkopt.data.feed import Feed
 from sparkopt.data.order import BatchAddress, Order
 from sparkopt.data.shuffled import ShuffledDataset
 from sparkopt.data.spool import from_blob, to_blob, unlabelled
-from sparkopt.engines.rdd.records import Output, Records
+from sparkopt.engines.rdd.records import Records
 from sparkopt.model.batches import RowsOf
 from sparkopt.spark.rdds import Blobs
 from sparkopt.spark.supervisor import Cleanup
@@ -66,13 +66,17 @@ def reader(
     return Feed(order, rank, workers, lambda _: _rows(next(records))).batch
 
 
-def _sort(groups: ChunkGroups, group: int, rank: int, pieces: Records) -> Output:
+def _sort(
+    groups: ChunkGroups, group: int, rank: int, pieces: Records
+) -> Iterator[tuple[int, bytes]]:
     shares = dict(groups.sort(from_blob(unlabelled(piece)[1]) for piece in pieces))
     for index, chunk in enumerate(groups.chunks(group)):
         yield index * groups.workers + rank, _record(shares.pop(chunk, None))
 
 
-def _cut(order: Order, workers: int, epoch: int, chunk: int, rank: int, records: Records) -> Output:
+def _cut(
+    order: Order, workers: int, epoch: int, chunk: int, rank: int, records: Records
+) -> Iterator[tuple[int, bytes]]:
     (share,) = map(_rows, records)
     feed = Feed(order, rank, workers, lambda _: share)
     for offset in range(order.chunk_steps(chunk)):

@@ -28,7 +28,7 @@ from sparkopt.engines.classic import ClassicEngine
 from sparkopt.engines.engine import EngineOptions, FitContext, Result
 from sparkopt.engines.rdd import tasks
 from sparkopt.engines.rdd.batches import Batches
-from sparkopt.engines.rdd.records import FAN_IN, FRAME_BYTES, Label, Message, Output
+from sparkopt.engines.rdd.records import FAN_IN, SMALL_FRAME_BYTES, Label, Message, Output, framed
 from sparkopt.engines.replicas import Attempt
 from sparkopt.engines.sums import SummedResults, Sums
 from sparkopt.engines.timings import Timings
@@ -46,7 +46,7 @@ from sparkopt.spark.supervisor import Cleanup
 logger = logging.getLogger("sparkopt")
 
 _ROUNDS_A_JOB = 8  # every task carries the job's chain of states, which the JVM walks recursively
-_LARGEST_MODEL_IN_HEAP = 48 << 20  # the states of a larger one would only evict each other
+_HEAP_PER_MODEL = 20  # in less, its states would only evict each other, and fragment the heap
 
 Kind = Literal["local", "shard"]
 
@@ -74,7 +74,7 @@ class RddEngine(ClassicEngine):
     def check_cluster(
         context: SparkContext, options: EngineOptions, workers: int, model_bytes: int
     ) -> None:
-        resources.check_result_size(context, min(model_bytes, FRAME_BYTES))
+        resources.check_result_size(context, min(model_bytes, SMALL_FRAME_BYTES))
         if not settings.is_enabled(context, "spark.python.worker.reuse", default=True):
             logger.warning(
                 "spark.python.worker.reuse is false, so every task starts Python and imports "
@@ -88,10 +88,12 @@ class RddEngine(ClassicEngine):
         )
         self._attempt = Attempt(uuid.uuid4().hex, fit.order, fit.program, algorithm)
         self._lasting.callback(self._free_devices)
-        self._result_bytes = resources.safe_result_size(self._context)
-        # The JVM's collector does not copy large frames, which is quicker but fragments the heap.
-        has_room = self._fits_heap and self._result_bytes >= wire.FRAME_BYTES
-        self._sum_frame_bytes = wire.FRAME_BYTES if has_room else FRAME_BYTES
+        model_bytes = plan.layout.size * plan.layout.dtype.itemsize
+        self._in_heap = status.least_heap(self._context) >= _HEAP_PER_MODEL * model_bytes
+        result = resources.safe_result_size(self._context)
+        has_room = self._in_heap and result > wire.FRAME_BYTES
+        self._frame_bytes = wire.FRAME_BYTES if has_room else SMALL_FRAME_BYTES
+        self._frames_a_result = max(int(result / self._frame_bytes), 1)
 
         if fit.training is not None:
             _check_chunk(fit.training.total_bytes / fit.order.chunks / plan.workers)
@@ -202,10 +204,9 @@ class RddEngine(ClassicEngine):
         # Replicas send terms of a sum, of which the driver is to get only a few.
         while not on_shards and senders > FAN_IN:
             senders = -(-senders // FAN_IN)
-            branch = partial(tasks.sum_branch, self._sum_frame_bytes)
-            output = output.shuffle(senders, self._passing).map(branch)
+            output = self._map([output.shuffle(senders, self._passing)], tasks.sum_branch)
             output.persist(self._storage_level(), self._passing)
-        yield from self._fetch(output, self._sum_frame_bytes)
+        yield from self._fetch(output)
 
     def _stages(self, round_: Round[Any]) -> Blobs:
         """Chain the phases through shuffles, and give the last one's output, which is cached."""
@@ -227,16 +228,16 @@ class RddEngine(ClassicEngine):
         inputs += self._batches.of(phase.batches, self._passing)
         if phase.gathers:  # a task cannot wait for the others, so a stage of its own comes first
             first = partial(tasks.until_gather, self._attempt, published, round_)
-            inputs.append(_merged(inputs).map(first).shuffle_to_all(self.plan.workers, owner))
-        task = partial(tasks.on_replica, self._attempt, published, round_, self._sum_frame_bytes)
-        output = _merged(inputs).map(task)
+            inputs.append(self._map(inputs, first).shuffle_to_all(self.plan.workers, owner))
+        task = partial(tasks.on_replica, self._attempt, published, round_)
+        output = self._map(inputs, task)
         return self._keep("local", output, owner) if phase.changes_local else output
 
     def _on_shards(
         self, round_: Round[Any], index: int, phase: ShardPhase, deliveries: Sequence[Blobs]
     ) -> Blobs:
         inputs = [self._records("shard", Label.STATE, Label.REST), *deliveries]
-        on_shard = tasks.OnShard(self._attempt, round_, index, self._sum_frame_bytes)
+        on_shard = tasks.OnShard(self._attempt, round_, index)
         # Each AllReduce, such as that of LARS's norms, is a reduceByKey whose keys are the layers.
         for done in range(1, phase.reductions + 1):
             totals = _merged(inputs).reduce_by_key(
@@ -244,8 +245,11 @@ class RddEngine(ClassicEngine):
             )
             inputs.append(totals)
             on_shard = replace(on_shard, reductions=done)
-        output = _merged(inputs).map(on_shard.finish)
+        output = self._map(inputs, on_shard.finish)
         return self._keep("shard", output, Cleanup()) if phase.changes_shard else output
+
+    def _map(self, inputs: Sequence[Blobs], task: Callable[[int, Any], Output]) -> Blobs:
+        return _merged(inputs).map(partial(framed, task, self._frame_bytes))
 
     def _for_replicas(
         self, model: GlobalModel | None, owner: ExitStack
@@ -266,8 +270,9 @@ class RddEngine(ClassicEngine):
     def _place(self, kind: Kind, first: Callable[[int], Output]) -> None:
         """Send each worker its first state, holding only one at a time on the driver."""
         with self._jobs("place the state"):
-            states = map(first, range(self.plan.workers))
-            published = (Published(self._context, s, self._passing, FRAME_BYTES) for s in states)
+            size = self._frame_bytes
+            states = (framed(first, size, rank) for rank in range(self.plan.workers))
+            published = (Published(self._context, state, self._passing, size) for state in states)
             sources = [partial(tasks.first_state, state) for state in published]
             placed = blobs_for(self.fit.jobs.spark).of_tasks(self._context, sources, self._passing)
             self._keep(kind, placed, Cleanup())
@@ -282,12 +287,8 @@ class RddEngine(ClassicEngine):
         has_spare = self._model is not None and not settings.is_local(self._context)
         return output.persist(self._storage_level(copies=1 + has_spare), owner)
 
-    @property
-    def _fits_heap(self) -> bool:
-        return self.plan.layout.size * self.plan.layout.dtype.itemsize <= _LARGEST_MODEL_IN_HEAP
-
     def _storage_level(self, copies: int = 1) -> StorageLevel:
-        return StorageLevel(True, self._fits_heap, False, self._fits_heap, copies)
+        return StorageLevel(True, self._in_heap, False, self._in_heap, copies)
 
     def _cut_lineage(self, kind: Kind) -> bool:
         """Let the next job over this state make it stand alone. Gives whether one is needed."""
@@ -309,9 +310,8 @@ class RddEngine(ClassicEngine):
             (message,) = self._fetch(self._records(kind, Label.STATE).select(range(rank, rank + 1)))
             return message.content
 
-    def _fetch(self, cached: Blobs, frame_bytes: int = FRAME_BYTES) -> Iterator[Message]:
-        most = max(int(self._result_bytes / frame_bytes), 1)
-        return wire.messages(cached.stream(most, self._passing))
+    def _fetch(self, cached: Blobs) -> Iterator[Message]:
+        return wire.messages(cached.stream(self._frames_a_result, self._passing))
 
     @contextmanager
     def _jobs(self, description: str) -> Iterator[None]:

@@ -6,7 +6,7 @@ records together and in order, but delivers the senders in any order.
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
 from functools import reduce
 from itertools import chain
@@ -29,12 +29,12 @@ from sparkopt.params.plan import Plan
 from sparkopt.spark import rdds
 
 # From 512 KiB on, an array in a heap of 1 GB takes whole regions, which the JVM cannot compact.
-FRAME_BYTES = 256 << 10
+SMALL_FRAME_BYTES = 256 << 10
 FAN_IN = 4  # of the tree that sums for the driver
 
 Records = Iterable[bytes]
-Output = Iterator[tuple[int, bytes]]
-"""Records with their keys."""
+Output = Iterator[tuple[int, "Message"]]
+"""Messages with their keys."""
 
 
 class Label(IntEnum):
@@ -52,20 +52,23 @@ class Message(NamedTuple):
     sender: int
     content: Any
 
-    def to(self, receiver: int, frame_bytes: int = FRAME_BYTES) -> Output:
-        return self._framed(rdds.key(Label.SENT, receiver), frame_bytes)
+    def to(self, receiver: int) -> Output:
+        yield rdds.key(Label.SENT, receiver), self
 
     def kept(self) -> Output:
         """Under the label that is its topic."""
-        return self._framed(rdds.key(self.topic), FRAME_BYTES)
-
-    def _framed(self, key: int, size: int) -> Output:
-        return ((key, frame) for frame in wire.frames(self, size))
+        yield rdds.key(self.topic), self
 
 
-def to_driver(rank: int, sums: Sums, frame_bytes: int) -> Output:
+def framed(task: Callable[..., Output], size: int, *arguments: Any) -> Iterator[tuple[int, bytes]]:
+    """The records of a task's messages, with their keys."""
+    for key, message in task(*arguments):
+        yield from ((key, frame) for frame in wire.frames(message, size))
+
+
+def to_driver(rank: int, sums: Sums) -> Output:
     """For the next node of the tree that sums for the driver."""
-    return Message(Sums, rank, sums).to(rank // FAN_IN, frame_bytes)
+    return Message(Sums, rank, sums).to(rank // FAN_IN)
 
 
 def to_shards(plan: Plan, rank: int, sent: Sequence[Collective], timings: Timings) -> Output:

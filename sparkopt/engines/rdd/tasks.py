@@ -51,12 +51,7 @@ LayerRow = tuple[np.ndarray, np.ndarray]  # one layer's sums and maxima
 
 
 def on_replica(
-    attempt: Attempt,
-    published: Published | None,
-    round_: Round[Any],
-    frame_bytes: int,
-    rank: int,
-    records: Records,
+    attempt: Attempt, published: Published | None, round_: Round[Any], rank: int, records: Records
 ) -> Output:
     plan = attempt.algorithm.plan
     phase, on_shards, _ = round_.phases(plan)
@@ -65,7 +60,7 @@ def on_replica(
     if on_shards:
         yield from to_shards(plan, rank, ran.sent, ran.timings)
     else:
-        yield from to_driver(rank, Sums.of(plan, rank, ran.sent, ran.timings), frame_bytes)
+        yield from to_driver(rank, Sums.of(plan, rank, ran.sent, ran.timings))
     if phase.changes_local:
         yield from Message(Label.STATE, rank, ran.local.state()).kept()
 
@@ -138,7 +133,6 @@ class OnShard:
     attempt: Attempt
     round_: Round[Any]
     index: int  # of the phase
-    frame_bytes: int  # of what goes to the driver
     reductions: int = 0  # how many have been done
 
     def by_layer(self, rank: int, records: Records) -> Iterator[tuple[LayerKey, LayerRow]]:
@@ -164,7 +158,7 @@ class OnShard:
                 result = conclude(part, _OwnPart(plan, sums)), sums.timings
                 yield from Message(Label.RESULT, rank, result).kept() if rank == 0 else ()
             else:
-                yield from to_driver(rank, sums, self.frame_bytes)
+                yield from to_driver(rank, sums)
         if changes_shard:
             yield from kept_shard(rank, shard.state(), part)
 
@@ -203,12 +197,12 @@ def kept_shard(rank: int, state: Any, part: GlobalModel) -> Output:
     yield from Message(Label.REST, rank, replace(part, weights=torch.empty(0))).kept()
 
 
-def sum_branch(frame_bytes: int, node: int, records: Records) -> Output:
+def sum_branch(node: int, records: Records) -> Output:
     """One node of the tree that sums for the driver."""
-    return to_driver(node, ShuffleResults(records, Timings()).for_driver(), frame_bytes)
+    return to_driver(node, ShuffleResults(records, Timings()).for_driver())
 
 
-def first_state(output: Published, *_: Any) -> Output:
+def first_state(output: Published, *_: Any) -> Iterator[tuple[int, bytes]]:
     yield from output
 
 
