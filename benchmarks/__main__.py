@@ -23,6 +23,7 @@ from benchmarks import (
     survival,
     traffic,
 )
+from benchmarks.real_jobs import WIKITEXT
 from benchmarks.workloads import DATA, WORKERS
 
 
@@ -46,7 +47,7 @@ PARTS = {
         private_handles.public_api,
         *(traffic.bytes_moved, traffic.exchange_times, traffic.optimizer_state),
         *(real_models.text_steps, real_models.recommender_steps, real_models.table_tenfold),
-        *(losses.loss_steps, checks.check_cost, scoring.predict_time),
+        *(losses.loss_steps, checks.check_cost, scoring.predict_time, scoring.embedding_time),
         *(over_connect.connect_race, over_connect.connect_peaks),
         *(over_connect.connect_long_run, over_connect.connect_short_history),
         over_connect.connect_bare_queries,
@@ -63,6 +64,8 @@ def main() -> None:
         parser.error(f"no such part: {', '.join(unknown)}")
     if not DATA.is_dir():
         parser.error(f"first run: sparkopt fashion-mnist IDX_DIR --output {os.path.relpath(DATA)}")
+    if {"text_steps", "embedding_time"} & {*(arguments.parts or PARTS)} and not WIKITEXT.is_file():
+        parser.error(f"first save WikiText-2's validation text as {os.path.relpath(WIKITEXT)}")
     # One thread per worker, on loopback, for sparkopt and its peers alike.
     torch.set_num_threads(1)
     os.environ |= {

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,38 +11,71 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer, SparseAdam
 
+from benchmarks.workloads import DATA
+
 Row = dict[str, Any]
 
-_MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+WIKITEXT = DATA.with_name("wikitext-2.valid.txt")
+
+
+@cache
+def paragraphs() -> list[list[int]]:
+    """Those of WikiText-2's validation text, as up to 384 tokens each, in a fixed random order."""
+    from transformers import AutoTokenizer
+
+    lines = map(str.strip, WIKITEXT.read_text(encoding="utf-8").splitlines())
+    texts = [line for line in lines if line and not line.startswith("=")]
+    texts = np.random.default_rng(0).permutation(texts).tolist()
+    return AutoTokenizer.from_pretrained(MINILM)(texts, truncation=True, max_length=384).input_ids
 
 
 @dataclass(frozen=True)
 class Text:
-    """MiniLM as a classifier, on rows of 16 to 64 tokens."""
+    """MiniLM as a classifier, or a GPT-2 of four layers of width 256, on paragraphs."""
 
+    causal: bool = False
+    grouped: bool = False  # each batch has rows of one length, as from a perfect `group_by_length`
     batch_size: int = 32
-    steps: int = 8  # in an epoch
-    epochs: int = 4
-    schema, loss, padded = "input_ids array<int>, label int", None, False
+    steps: int = 4  # in an epoch
+    epochs: int = 2
+    loss, padded = None, False
+
+    @property
+    def schema(self) -> str:
+        return "input_ids array<int>" + ("" if self.causal else ", label int")
 
     def rows(self) -> list[Row]:
-        random = np.random.default_rng(0)
-        lengths = random.integers(16, 65, self.batch_size * self.steps).tolist()
-        tokens = (random.integers(1000, 30000, length).tolist() for length in lengths)
-        return [{"input_ids": ids, "label": ids[0] % 4} for ids in tokens]
+        tokens = paragraphs()[: self.batch_size * self.steps]
+        if self.grouped:  # a batch from the middle of each quantile of the lengths
+            ordered, size = sorted(paragraphs(), key=len), self.batch_size
+            starts = (np.arange(self.steps) + 0.5) * len(ordered) / self.steps - size / 2
+            tokens = [ids for start in starts.astype(int) for ids in ordered[start : start + size]]
+        return [{"input_ids": x} | ({} if self.causal else {"label": x[1] % 4}) for x in tokens]
 
     def model(self) -> nn.Module:
-        from transformers import AutoModelForSequenceClassification
+        from transformers import AutoModelForSequenceClassification, GPT2Config, GPT2LMHeadModel
 
-        return AutoModelForSequenceClassification.from_pretrained(_MINILM, num_labels=4).train()
+        if self.causal:
+            sizes = {"vocab_size": 30522, "n_positions": 384, "n_embd": 256, "n_layer": 4}
+            tokens = {"bos_token_id": 101, "eos_token_id": 102}
+            return GPT2LMHeadModel(GPT2Config(**sizes, **tokens, n_head=4, use_cache=False))
+        return AutoModelForSequenceClassification.from_pretrained(MINILM, num_labels=4).train()
 
     def optimizers(self, model: nn.Module) -> list[Optimizer]:
         return [AdamW(model.parameters(), lr=2e-5, fused=True)]
 
     def collator(self) -> Callable[[list[Row]], Any]:
-        from transformers import AutoTokenizer, DataCollatorWithPadding
+        from transformers import (
+            AutoTokenizer,
+            DataCollatorForLanguageModeling,
+            DataCollatorWithPadding,
+        )
 
-        return DataCollatorWithPadding(AutoTokenizer.from_pretrained(_MINILM))
+        tokenizer = AutoTokenizer.from_pretrained(MINILM)
+        if self.causal:
+            return DataCollatorForLanguageModeling(tokenizer, mlm=False)
+        return DataCollatorWithPadding(tokenizer)
 
 
 class TwoTowers(nn.Module):
@@ -66,6 +100,7 @@ class Recommender:
     batch_size: int = 512
     steps: int = 100
     epochs: int = 4
+    grouped = False
     schema = "history array<long>, item long, label float"
     loss = staticmethod(F.binary_cross_entropy_with_logits)
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,8 @@ def _ours(job: Job, engine: str = "barrier") -> float:
     reading: dict[str, Any] = {"features": features, "collate_fn": job.collator()}
     if job.padded:
         reading = {"features": {name: name for name in features}, "pad": {"history": 0}}
+    if "label" not in rows.column_names:
+        reading["label"] = None
     trainer = Trainer(
         *(model, job.loss, job.optimizers(model)),
         batch_size=job.batch_size,
@@ -55,7 +58,8 @@ def _ddp(job: Job) -> float:
         return job.loss(model(**inputs), target)
 
     def epoch() -> None:
-        for chosen in torch.randperm(len(rows)).split(job.batch_size // WORKERS):
+        order = torch.arange if job.grouped else torch.randperm
+        for chosen in order(len(rows)).split(job.batch_size // WORKERS):
             module.zero_grad()
             loss_of(chosen).backward()
             for optimizer in optimizers:
@@ -78,7 +82,27 @@ def _beside_ddp(rounds: int, jobs: dict[str, Job]) -> Iterator[str]:
 
 
 def text_steps(rounds: int) -> Iterator[str]:
-    return _beside_ddp(rounds, {"MiniLM": Text()})
+    """The grouped batches have other rows, so their time is scaled to as many tokens."""
+
+    def tokens(job: Text) -> int:
+        return sum(len(row["input_ids"]) for row in job.rows())
+
+    def run_peer(job: Text) -> dict[str, float]:
+        grouped = replace(job, grouped=True)
+        padded_ms, grouped_ms = peer.on_ranks(_ddp, [(job,), (grouped,)])
+        return {"padded": padded_ms, "grouped": grouped_ms * tokens(job) / tokens(grouped)}
+
+    def run_ours(job: Text) -> dict[str, float]:
+        return {"ms": _ours(job)}
+
+    for name, job in {"MiniLM": Text(), "small GPT-2": Text(causal=True)}.items():
+        with spark_session():
+            found = alternate(rounds, peer=partial(run_peer, job), ours=partial(run_ours, job))
+        ms, (padded, grouped) = found["ours"]["ms"], found["peer"].values()
+        yield (
+            f"Step, {name}: {ms:.0f} ms, {ms / padded:.2f}x DDP's {padded:.0f} ms, and "
+            f"{ms / grouped:.2f}x its {grouped:.0f} ms with batches grouped by length"
+        )
 
 
 def recommender_steps(rounds: int) -> Iterator[str]:

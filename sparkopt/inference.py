@@ -41,6 +41,7 @@ def predict(
     transform: Callable[..., Any] | None = None,
     pad: Mapping[str, float] | None = None,
     collate_fn: Callable[..., Any] | None = None,
+    split_by_length: bool = True,
     on_invalid: str = "error",
     precision: str | None = None,
     device: str | None = None,
@@ -75,7 +76,7 @@ def predict(
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    options = ScoringOptions(outputs, batch_size, on_invalid, precision, device)
+    options = ScoringOptions(outputs, batch_size, on_invalid, precision, device, split_by_length)
     if timeout is not None:
         require_number("timeout", timeout, ends="()")
     spark = session_of(df)

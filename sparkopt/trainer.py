@@ -72,6 +72,8 @@ class Trainer:
             and for rows on which `transform` or `collate_fn` raises.
         precision: None, "bf16" or "fp16".
         micro_batch_size: The most rows that a worker puts through the model at once.
+        split_by_length: On a CPU, run a padded batch in a few passes over rows of similar length,
+            if a check shows that this leaves the gradient as it is.
         early_stopping: A patience in validations, or an `EarlyStopping`.
         ema_decay: Keep a moving average of the weights, validate it, and leave it in the model.
         compile: Run the model through `torch.compile` on each worker.
@@ -127,6 +129,7 @@ class Trainer:
         clip_grad_value: float | None = None,
         precision: str | None = None,
         micro_batch_size: int | None = None,
+        split_by_length: bool = True,
         early_stopping: int | EarlyStopping | None = None,
         ema_decay: float | None = None,
         compile: bool = False,

@@ -50,6 +50,7 @@ class UserObjects:
 
     with_fewer_rounds = "BMUF"  # what to advise when scheduling takes most of a step
     synchronous = True
+    reads_padding = False
 
     def __init__(self, program: Program, optimizer: Optimizer, ema: Ema | None) -> None:
         self.program, self.model, self.named = program, program.model, NamedState(program.roots)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparkopt.params.plan import WHOLE
 from sparkopt.params.state import LocalState, LossScale, RecorderState, State, UpdateState
 
 
@@ -48,3 +49,4 @@ def upgrade(trees: dict[str, Any], version: int, frozen: Iterable[str]) -> None:
         trees["frozen"] = {name: tensors.pop(name) for name in frozen if name in tensors}
     if version < 3:  # which had no plain attributes, and may lack the other two
         trees["update"] = {"attributes": {}, "ema": {}, "residual": {}} | trees["update"]
+        trees["run"]["position"]["trimming"] = WHOLE._asdict()  # so that dropout draws as it did

@@ -27,6 +27,7 @@ class Batch(NamedTuple):
     rows: int
     fraction: float = 1.0  # of a step's rows, by which a summed loss is weighed
     lanes: Sequence[int] = ()  # the place of each row in its batch, over all workers
+    lengths: tuple[np.ndarray, ...] = ()  # of the rows, in each column that `pad` has filled up
 
 
 class Dtypes(NamedTuple):
@@ -74,7 +75,7 @@ def to_batch(
     def dtype_of(role: str, keyword: str | None) -> torch.dtype:
         return dtype if role == "input" and keyword != "labels" else label_dtype or dtype
 
-    parts, cells = defaultdict(list), {}
+    parts, cells, lengths = defaultdict(list), {}, []
     for field, array in zip(packed.schema, packed.columns, strict=True):
         layout = _layout(field.metadata[b""])
         role, keyword = layout["role"], layout["keyword"]
@@ -82,6 +83,8 @@ def to_batch(
             cells[keyword] = _python_values(array)
         else:
             parts[role, keyword].append(_decode(array, layout, dtype_of(role, keyword), device))
+        if "pad" in layout:
+            lengths.append(array.value_lengths().to_numpy() // math.prod(layout["shape"][1:]))
     joined: dict[tuple[str, str | None], Any] = {
         key: run[0] if len(run) == 1 else _join(run, dtype_of(*key)) for key, run in parts.items()
     }
@@ -91,7 +94,7 @@ def to_batch(
         rows = [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
         return Batch(rows, None, weight, len(packed))
     inputs = {keyword: value for (_, keyword), value in joined.items()}
-    return Batch(inputs.get(None, inputs), target, weight, len(packed))
+    return Batch(inputs.get(None, inputs), target, weight, len(packed), lengths=tuple(lengths))
 
 
 def with_labels_as_target(batch: Batch, dtype: torch.dtype) -> Batch:

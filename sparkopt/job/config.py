@@ -71,6 +71,7 @@ class TrainerConfig:
     clip_grad_value: float | None = None
     precision: Literal["bf16", "fp16"] | None = None
     micro_batch_size: int | None = None
+    split_by_length: bool = True
     early_stopping: int | EarlyStoppingConfig | None = None
     ema_decay: float | None = None
     compile: bool = False

@@ -29,7 +29,7 @@ class Passes(NamedTuple):
     batch_rows: int  # of the batch that they are a part of: the global one, or else their own
     batches: Iterable[tuple[Batch, bool]]  # each with whether it is the last; made when asked for
     may_be_uneven: bool  # whether other workers may take more passes, or fewer
-    are_single: bool  # whether no worker takes more than one
+    are_single: bool  # whether no worker takes more than one micro-batch
 
 
 class MicroBatches:

@@ -46,6 +46,7 @@ class Forward:
             take_compilations(program.loss)  # so that its calls of torch's losses can be seen
         wanted: Compilations = {without_compiled_wrapper(model): {}} if compiles else {}
         wanted |= take_compilations(model)
+        self.is_compiled = bool(wanted)
         self._eager_losses = EagerLosses(is_needed=bool(wanted))
         self._to_search, self._to_compile = (wanted, {}) if self._has_own_loss else ({}, wanted)
 

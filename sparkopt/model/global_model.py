@@ -15,7 +15,7 @@ from sparkopt.errors import WorkerError
 from sparkopt.model.named_state import detached, is_extra_state, path_and_key, same
 from sparkopt.model.totals import UNSHARED, SideEffects, Totals
 from sparkopt.params.layout import Layout
-from sparkopt.params.plan import Plan
+from sparkopt.params.plan import WHOLE, Plan, Trimming
 from sparkopt.params.state import ATTRIBUTE, State
 
 _LARGEST_DRIFTING = 1e6  # beside a larger value, such as a sentinel, a change is lost to rounding
@@ -38,6 +38,7 @@ class GlobalModel:
     ema: Tensor | None = None  # of the flat vector
     just_changed: frozenset[str] = frozenset()  # the extras that the last round changed
     caches: frozenset[str] = frozenset()  # plain attributes that each worker keeps for itself
+    trimming: Trimming | None = None  # once a round of this attempt has checked
 
     @classmethod
     def of(cls, state: State, layout: Layout) -> Self:
@@ -110,11 +111,13 @@ class GlobalModel:
             )
         self._add_drift(totals.drift)
         self._merge(working)
+        if found := [effects.trimming for effects in side_effects if effects.trimming]:
+            self.trimming = WHOLE if WHOLE in found else found[0]
         if self.ema is not None and plan.ema_decay is not None:
             self.ema.lerp_(self.weights.to(self.ema.dtype), 1 - plan.ema_decay)
         if totals.loss_needs > plan.loss_needs:
             side_effects.append(SideEffects(loss_needs=totals.loss_needs))
-        return [replace(effects, changes={}) for effects in side_effects]
+        return [replace(effects, changes={}, trimming=self.trimming) for effects in side_effects]
 
     def _add_drift(self, drift: Tensor) -> None:
         if self.buffers:

@@ -69,7 +69,7 @@ class Objective:
         """The `batch_norms` use their running statistics to train on a single row."""
         self.program, self.device, self.form = program, device, Form()
         self._forward = Forward(program, compiles, batch_norms)
-        self._compiles = compiles
+        self._compiles, self.is_compiled = compiles, self._forward.is_compiled
         self.sample: Sample | None = None
 
     def autocast(self) -> AbstractContextManager[Any]:

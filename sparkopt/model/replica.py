@@ -11,14 +11,18 @@ from torch import Tensor
 
 from sparkopt.comm.collectives import AllGatherObject
 from sparkopt.compat.torch_internals import version_of
+from sparkopt.data.tensors import Batch
 from sparkopt.devices.rng import fork_rng
 from sparkopt.model.batches import MicroBatches, Passes, RowsOf, seed_generators
 from sparkopt.model.changes.tracker import ChangeTracker
 from sparkopt.model.checks import checking, written_weights_error
 from sparkopt.model.evaluation import Evaluation, evaluate
 from sparkopt.model.global_model import GlobalModel
+from sparkopt.model.lengths.check import Agree, check
+from sparkopt.model.lengths.comparisons import same_figures, same_gradients
+from sparkopt.model.lengths.passes import by_length
 from sparkopt.model.losses.measured import Form
-from sparkopt.model.losses.whole_batch import BatchOutputs, BatchTotals
+from sparkopt.model.losses.whole_batch import whole_batch
 from sparkopt.model.named_state import NamedState, modes_kept
 from sparkopt.model.objective import Objective, Output, WholeBatch
 from sparkopt.model.peers import Peers, local_batch_norms
@@ -26,9 +30,11 @@ from sparkopt.model.pickling import unpack_copy
 from sparkopt.model.prefetch import PrefetchedMicroBatches
 from sparkopt.model.program import Program
 from sparkopt.model.totals import LossSum, SideEffects, TotalsWriter
-from sparkopt.params.plan import LossNeeds, Plan, Step
+from sparkopt.params.plan import WHOLE, LossNeeds, Plan, Step, Trimming
 from sparkopt.params.sparse import SparseStore
 from sparkopt.params.store import ParameterStore
+
+_ON_TRUST = Form()  # for a loss that gets all its rows in one pass
 
 
 class Replica:
@@ -63,11 +69,16 @@ class Replica:
         ]
         self._versions = self._weight_versions()
         self._forms: dict[bool, dict[str, Form]] = {True: {}, False: {}}  # by whether it trains
+        # A GPU would have to be waited for, and a compiled model would meet new shapes.
+        self._may_trim = device.type == "cpu" and not self._objective.is_compiled
+        self._validation_trimming: dict[int, Trimming | None] = {}  # by rank
         self.forward_hooks: list[Callable[[float], None]] = []
 
     def load(self, model: GlobalModel) -> None:
         self.store.load(model.weights)
         self.changes.load(model)
+        agreed = model.trimming or self.plan.trimming if self._may_trim else WHOLE
+        self._trimming = self._agreed_trimming = agreed
 
     def forward_backward(
         self,
@@ -86,22 +97,18 @@ class Replica:
         if self.plan.synchronous:
             store.prepare_reduce_scatter(tail_length=self.totals_length)
         store.before_passes()
-        passes = self._batches.of_step(step, rank, rows_of)
-        if self.plan.splits_batches and passes.packed is not None and not self._forms[True]:
-            with peers.reachable(uneven=False):
-                self._find_forms(passes.packed, step.batch.rows, training=True)
-            objective.form = self._forms[True]["loss"]
+        passes = self._passes(step, rank, rows_of)
         total.rows, scale = passes.rows, loss_scale / passes.batch_rows
         self._side_effects.is_first_worker = rank == 0
         is_checked = step.number.bit_count() == 1 or step.ends_epoch  # steps 1, 2, 4, 8 and so on
         checks = is_checked and checking(step, self.plan, store, total, self._side_effects)
 
         with checks or nullcontext():
-            whole, output = None, None
+            whole, outputs = None, list[Output]()
             if self.plan.loss_needs and gathered is None:
-                parts, passes, output = self._forward_only(passes)
+                parts, passes, outputs = self._forward_only(passes)
                 gathered = (yield AllGatherObject(parts)) if self.plan.gathers_for_loss else [parts]
-                passes = passes if output else self._batches.of_step(step, rank, rows_of)
+                passes = passes if outputs else self._passes(step, rank, rows_of)
             if gathered is not None:
                 whole = self._whole_batch(gathered, step, rank)
             with peers.reachable(passes.may_be_uneven):
@@ -109,11 +116,11 @@ class Replica:
                     for hook in self.forward_hooks:
                         hook(passes.batch_rows / (loss_scale * batch.rows))
                     with objective.autocast():
-                        loss = objective.loss(batch, whole, output)
+                        loss = objective.loss(batch, whole, outputs.pop(0) if outputs else None)
                     with store.taking_gradients(may_send=is_last and peers.are_idle):
                         objective.backward(loss, scale, peers.take_gathered())
+                    total.add(loss, self.plan.loss_needs)
                     self._totals.note_needs(loss, total)
-                    total.add(loss)
                     del loss  # before the next pass needs the memory
             is_assigned = store.after_passes(keeps_writes=not self.plan.synchronous)
             if self.plan.synchronous and (is_assigned or self._weight_versions() != self._versions):
@@ -130,6 +137,7 @@ class Replica:
         `share` is this worker's weight in the mean of the buffers, and `step` the round's last.
         """
         side_effects = self._side_effects.take(share)
+        side_effects.trimming = None if self._agreed_trimming else self._trimming
         drift = self.changes.drift(side_effects, step.ends_epoch)
         used = [parameter.grad is not None for parameter in self.store.parameters.values()]
         self._totals.write(out, loss, bool(side_effects), used, drift)
@@ -147,10 +155,19 @@ class Replica:
                     self._find_forms(packed, rows, training=False)
                 yield packed
 
+        def evaluated(passes: Iterable[Batch]) -> Evaluation:
+            return evaluate(self._objective, passes, forms, rows, self.plan.workers)
+
+        def passes() -> Iterator[Batch]:
+            found, agree = self._validation_trimming, partial(same_figures, evaluated)
+            for batch in self._batches.of_validation(examined(), rank, rows):
+                if self._trimming != WHOLE and not found.get(rank):
+                    found[rank] = self._check_trimming(batch, agree, training=False)
+                yield from by_length(batch, found.get(rank), training=False)
+
         with modes_kept(self.model), self.peers.reachable(uneven=True):
             self.model.eval()
-            micro_batches = self._batches.of_validation(examined(), rank, rows)
-            evaluation = evaluate(self._objective, micro_batches, forms, rows, self.plan.workers)
+            evaluation = evaluated(passes())
         evaluation.side_effects = self._side_effects.take(share=0.0)
         # A layer may have merged its weights, and parted them again.
         self.changes.accept_watched()
@@ -164,6 +181,55 @@ class Replica:
     def _weight_versions(self) -> list[int]:
         return list(map(version_of, self._read_only))
 
+    def _passes(self, step: Step, rank: int, rows_of: RowsOf) -> Passes:
+        plan, passes = self.plan, self._batches.of_step(step, rank, rows_of)
+        if passes.packed is None:
+            return passes
+        is_trimmed = bool(self._trimming and self._trimming.fills)
+        is_cut = plan.splits_batches or plan.loss_needs or is_trimmed
+        if is_cut and not self._forms[True]:
+            with self.peers.reachable(uneven=False):
+                self._find_forms(passes.packed, step.batch.rows, training=True)
+        self._objective.form = self._forms[True]["loss"] if is_cut else _ON_TRUST
+        if self._trimming == WHOLE:
+            return passes
+        return passes._replace(batches=self._by_length(passes, step))
+
+    def _by_length(self, passes: Passes, step: Step) -> Iterator[tuple[Batch, bool]]:
+        """Only a step's first micro-batch is checked, since the check overwrites the gradients."""
+        objective, parameters, usual = self._objective, self.store.parameters, self._objective.form
+
+        def agree(batch: Batch, trimmed: list[Batch], tolerance: float) -> bool:
+            assert passes.packed is not None
+            if not self._forms[True]:
+                self._find_forms(passes.packed, step.batch.rows, training=True)
+            objective.form = self._forms[True]["loss"]
+            # Gathering outputs has limits, which a batch that could stay whole must not meet.
+            needs = LossNeeds.OUTPUTS if self.plan.splits_batches else LossNeeds.TOTALS
+            return same_gradients(objective, parameters.values(), needs, batch, trimmed, tolerance)
+
+        for index, (batch, is_last) in enumerate(passes.batches):
+            if self._trimming is None and index == 0:
+                self._trimming = self._check_trimming(batch, agree, training=True)
+                self.store.zero_grad()
+                if self._trimming == WHOLE:
+                    objective.form = usual
+            trimmed = by_length(batch, self._trimming, True) if self._trimming else [batch]
+            yield from ((part, is_last and part is trimmed[-1]) for part in trimmed)
+
+    def _check_trimming(self, batch: Batch, agree: Agree, training: bool) -> Trimming | None:
+        objective = self._objective
+        if not (batch.lengths or objective.program.preparation.is_custom):
+            return None
+
+        def forward(trial: Batch) -> None:
+            with objective.autocast():
+                objective.forward(trial, training)
+
+        with self.peers.alone():
+            found = check(batch, objective.program, forward, agree, self._leaving_no_trace)
+        return WHOLE if self.peers.gathers else found  # workers must then take as many passes
+
     def _find_forms(self, packed: pa.RecordBatch, batch_size: int, training: bool) -> None:
         """By trial passes, which leave no trace and do not concern the other workers."""
         objective, peers, forms = self._objective, self.peers, self._forms[training]
@@ -173,23 +239,25 @@ class Replica:
         if peers.gathers:  # so the user's code sees to the other rows itself
             forms |= {name: Form() for name, form in forms.items() if form.terms is not None}
 
-    def _forward_only(self, passes: Passes) -> tuple[list[Any], Passes, Output | None]:
-        """What the other passes of the batch need of these. Also gives the output of a single pass.
+    def _forward_only(self, passes: Passes) -> tuple[list[Any], Passes, list[Output]]:
+        """What the other passes of the batch need of these. Also gives the outputs that it keeps.
 
-        That keeps its graph, if this process can wait for the others. Otherwise the passes are
-        taken back, and will be run again with the same random draws.
+        Those of a single micro-batch keep their graphs, if this process can wait for the others.
+        Otherwise the passes are taken back, and will be run again with the same random draws.
         """
         objective, needs, effects = self._objective, self.plan.loss_needs, self._side_effects
         reachable = self.peers.reachable(passes.may_be_uneven)
-        if self.plan.connected and passes.are_single and objective.program.loss is not None:
+        can_wait = self.plan.connected or not self.plan.gathers_for_loss
+        if can_wait and passes.are_single and objective.program.loss is not None:
+            parts, outputs = [], []
             with reachable, objective.autocast():
-                for batch, _ in passes.batches:
-                    output = objective.forward(batch, training=True)._replace(is_repeat=False)
+                batches = list(passes.batches)
+                for batch, _ in batches:
+                    outputs.append(objective.forward(batch, True)._replace(is_repeat=False))
                     calls_loss = needs is LossNeeds.TOTALS
                     with self._leaving_no_trace() if calls_loss else nullcontext():
-                        part = objective.for_others(output, batch, needs)
-                    return [part], passes._replace(batches=[(batch, True)]), output
-            return [], passes, None
+                        parts.append(objective.for_others(outputs[-1], batch, needs))
+            return parts, passes._replace(batches=batches), outputs
         skipped_rows = effects.skipped_rows
         with self.changes.undone(), reachable, objective.autocast():
             parts = [
@@ -197,7 +265,7 @@ class Replica:
                 for batch, _ in passes.batches
             ]
         effects.skipped_rows = skipped_rows
-        return parts, passes, None
+        return parts, passes, []
 
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
@@ -205,10 +273,8 @@ class Replica:
             yield
 
     def _whole_batch(self, gathered: list[list[Any]], step: Step, rank: int) -> WholeBatch:
-        form = self._objective.form
-        if self.plan.loss_needs is LossNeeds.TOTALS:
-            return BatchTotals([part for parts in gathered for part in parts], form)
+        needs, form = self.plan.loss_needs, self._objective.form
         if not self.plan.gathers_for_loss:
-            return BatchOutputs(gathered, 0, form, lambda: None)
+            return whole_batch(needs, gathered, form)
         seed = partial(seed_generators, self.plan.seed, step.number, -1, self.device)
-        return BatchOutputs(gathered, rank, form, seed)
+        return whole_batch(needs, gathered, form, rank, seed)

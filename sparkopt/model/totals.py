@@ -18,7 +18,7 @@ from torch import Tensor
 
 from sparkopt.devices.transfers import to_host, upload
 from sparkopt.model.losses.measured import Count, Measured
-from sparkopt.params.plan import LossNeeds, Plan
+from sparkopt.params.plan import LossNeeds, Plan, Trimming
 
 _UNIT_BITS = 16
 _FIRST_FLAG, _NEEDS_TOTALS, _FIRST_UNIT, _FIRST_PARAMETER = 2, 3, 5, 5 + 2 * _UNIT_BITS
@@ -33,11 +33,15 @@ class LossSum:
     count: Count = 0.0
     rows: int = 0
     unit: Hashable = None
+    needs: LossNeeds = LossNeeds.NOTHING  # for the passes to add up
 
-    def add(self, loss: Measured) -> None:
+    def add(self, loss: Measured, given: LossNeeds) -> None:
+        """`given` is what the pass knew of the other rows of its batch."""
         term = loss.total.detach()
         self.total = self.total + term if isinstance(self.total, Tensor) else term
         self.count = self.count + loss.counted
+        units_differ = None not in (self.unit, loss.unit) and self.unit != loss.unit
+        self.needs = max(self.needs, LossNeeds(given + 1) if units_differ else given, loss.needs)
         self.unit = self.unit if loss.unit is None else loss.unit
 
 
@@ -46,14 +50,12 @@ class TotalsWriter:
 
     def __init__(self, plan: Plan) -> None:
         self.length = _FIRST_PARAMETER + len(plan.layout.shapes)  # before the drift
-        self._given, self._needs = plan.loss_needs, LossNeeds.NOTHING
+        self._needs = LossNeeds.NOTHING
         self._needs_totals: list[Tensor] = []
         self._flags: list[bool] = []  # which seldom change, and are uploaded only when they do
 
-    def note_needs(self, loss: Measured, earlier: LossSum) -> None:
-        self._needs = max(self._needs, loss.needs)
-        if earlier.unit not in (None, loss.unit) and loss.unit is not None:
-            self._needs = max(self._needs, LossNeeds(self._given + 1))
+    def note_needs(self, loss: Measured, total: LossSum) -> None:
+        self._needs = max(self._needs, total.needs)
         if loss.needs_totals is not None:
             self._needs_totals.append(loss.needs_totals)
 
@@ -117,9 +119,11 @@ class SideEffects:
     skipped_rows: int = 0  # those on which the transform failed
     why_skipped: str = ""
     loss_needs: LossNeeds = LossNeeds.NOTHING  # if more than the plan gives, the round is void
+    trimming: Trimming | None = None  # what its check found in this round
 
     def __bool__(self) -> bool:
-        return bool(self.changes or self.notices or self.skipped_rows or self.has_detached_loss)
+        findings = self.has_detached_loss or self.trimming
+        return bool(self.changes or self.notices or self.skipped_rows or findings)
 
     def take(self, share: float) -> "SideEffects":
         """Those so far. This object then collects the next round's."""

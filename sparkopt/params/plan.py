@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -23,6 +24,17 @@ class LossNeeds(IntEnum):
     NOTHING = 0  # since it adds up over rows
     TOTALS = 1  # of its sums and means, as a masked mean does
     OUTPUTS = 2  # and their targets, as in-batch negatives do
+
+
+class Trimming(NamedTuple):
+    """How a program's padded batches are cut into passes by length, as a check has found."""
+
+    fills: dict[str, float | None]  # the padding of each tensor, or None if it is not trimmed
+    shortest: int = 1  # the fewest positions that a pass may have
+    pass_cost: int = 0  # the positions that a further pass must save
+
+
+WHOLE = Trimming({})  # for batches that are not cut
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,7 @@ class Plan:
     codec: Codec | None = None  # of the dense vectors that they exchange
     flags: Flags = field(default_factory=dict)  # the driver's
     loss_needs: LossNeeds = LossNeeds.NOTHING  # as far as the steps so far have shown
+    trimming: Trimming | None = WHOLE  # None until a worker has checked
 
     @cached_property
     def workers(self) -> int:

@@ -66,6 +66,11 @@ def to_arrow(fields: Fields, rows: int, left_out: Collection[Path] = ()) -> pa.A
     return _nested({path: _column(path, value, rows) for path, value in kept.items()})
 
 
+def with_row_axis(value: Any) -> Any:
+    """A field of a batch of one row, which has lost that axis if the model ends in `squeeze()`."""
+    return value[None] if isinstance(value, Tensor) and value.shape[:1] != (1,) else value
+
+
 def _parts(output: Any) -> dict[str, Any] | None:
     if isinstance(output, tuple | list) and not _is_strings(output):
         names = getattr(output, "_fields", [f"_{index + 1}" for index in range(len(output))])
@@ -118,8 +123,7 @@ def _not_by_row(path: Path, value: Any, rows: str) -> WorkerError:
 def _column(path: Path, value: Any, rows: int) -> pa.Array:
     if _is_strings(value) and len(value) == rows:
         return pa.array(list(value), pa.string())
-    if rows == 1 and isinstance(value, Tensor) and value.shape[:1] != (1,):
-        value = value.unsqueeze(0)  # the model ends in `squeeze()`
+    value = with_row_axis(value) if rows == 1 else value
     if not isinstance(value, Tensor) or value.shape[:1] != (rows,):
         raise _not_by_row(path, value, f"{rows} row{'s' * (rows != 1)}")
     if value.is_floating_point():

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +15,17 @@ from torch import nn
 from sparkopt.data.columns import inspect, pack
 from sparkopt.data.scan import invalid_rows
 from sparkopt.data.selection import Selection
-from sparkopt.data.tensors import storage_floats
+from sparkopt.data.tensors import Batch, storage_floats
+from sparkopt.devices.rng import fork_rng
 from sparkopt.devices.transfers import tensors_in
 from sparkopt.errors import WorkerError
 from sparkopt.model.forward import Forward
+from sparkopt.model.lengths.check import are_close, check
+from sparkopt.model.lengths.passes import by_length
+from sparkopt.model.named_state import same
 from sparkopt.model.program import PRECISIONS, Program
 from sparkopt.optim.checks import require_choice, require_integer
+from sparkopt.params.plan import WHOLE
 from sparkopt.scoring.outputs import (
     Fields,
     Path,
@@ -28,6 +34,7 @@ from sparkopt.scoring.outputs import (
     row_shapes,
     shared_fields,
     to_arrow,
+    with_row_axis,
 )
 from sparkopt.scoring.unlabelled import Unlabelled
 
@@ -46,6 +53,7 @@ class ScoringOptions:
     on_invalid: str = "error"
     precision: str | None = None
     device: str | None = None
+    split_by_length: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "outputs", output_names(self.outputs))
@@ -53,6 +61,7 @@ class ScoringOptions:
         require_choice("on_invalid", self.on_invalid, ("error", "skip"))
         require_choice("precision", self.precision, list(PRECISIONS))
         require_choice("device", self.device, (None, "cpu", "cuda"))
+        require_choice("split_by_length", self.split_by_length, (False, True))
 
     def program(
         self,
@@ -95,6 +104,8 @@ class Scorer:
         self._forward = Forward(program)
         self._options, self._device = options, device
         self._output_follows_length = False
+        may_trim = options.split_by_length and device.type == "cpu"
+        self._trimming = None if may_trim and not self._forward.is_compiled else WHOLE
 
     def form(self, columns: Columns) -> Form | None:
         """None if no row is valid. Long rows come first, since a model may need some padding."""
@@ -128,8 +139,7 @@ class Scorer:
         for alike in self._valid(columns, self._program.skips_invalid):
             for group in self._groups(alike):
                 for rows in np.split(group, range(size, len(group), size)):
-                    if found := self._run(alike, rows):
-                        kept, fields = found
+                    for kept, fields in self._passes(alike, rows, form):
                         parts.append(_checked(fields, len(kept), form))
                         source[kept], done = done + np.arange(len(kept)), done + len(kept)
         if not parts:
@@ -151,15 +161,51 @@ class Scorer:
 
             yield _Alike(packed, rows, found.row_bytes[rows])
 
-    def _run(self, alike: _Alike, rows: np.ndarray) -> tuple[np.ndarray, Fields] | None:
-        """The rows that were not skipped, and their outputs."""
+    def _run(self, alike: _Alike, rows: np.ndarray) -> tuple[Sequence[int], Fields] | None:
+        """The rows that were not skipped, and their outputs, from one pass."""
+        batch = self._batch(alike, rows)
+        return batch and (batch.lanes, self._fields(batch))
+
+    def _passes(
+        self, alike: _Alike, rows: np.ndarray, form: Form | None
+    ) -> Iterator[tuple[Sequence[int], Fields]]:
+        """The same from a few passes by length, if that changes no output."""
+        if batch := self._batch(alike, rows):
+            if self._trimming is None:
+                agree = partial(self._agree, form.left_out if form else frozenset())
+                self._trimming = check(batch, self._program, self._fields, agree, fork_rng)
+            for part in by_length(batch, self._trimming, training=False):
+                yield part.lanes, self._fields(part)
+
+    def _batch(self, alike: _Alike, rows: np.ndarray) -> Batch | None:
         program, device = self._program, self._device
         with torch.no_grad(), program.autocast(device):
             batch, kept, _ = program.preparation.prepare(alike.pack(rows), device, training=False)
-            if batch is None:
-                return None
-            output = self._forward.predict(batch.inputs)
-        return rows if kept is None else rows[kept], fields_of(output, self._options.outputs)
+        lanes: Any = rows if kept is None else rows[kept]
+        return batch and batch._replace(target=None, lanes=lanes)
+
+    def _fields(self, batch: Batch) -> Fields:
+        with torch.no_grad(), self._program.autocast(self._device):
+            return fields_of(self._forward.predict(batch.inputs), self._options.outputs)
+
+    def _agree(
+        self, left_out: frozenset[Path], batch: Batch, passes: list[Batch], tolerance: float
+    ) -> bool:
+        """Classes and strings may agree by chance, so some output must be of floats."""
+
+        def by_row(part: Batch) -> dict[tuple[int, Path], Any]:
+            fields = {k: v for k, v in self._fields(part).items() if k not in left_out}
+            if part.rows == 1:
+                fields = {path: with_row_axis(value) for path, value in fields.items()}
+            rows = enumerate(part.lanes)
+            return {(row, path): value[at] for at, row in rows for path, value in fields.items()}
+
+        whole, split = by_row(batch), {k: v for part in passes for k, v in by_row(part).items()}
+        floats = {key for key, v in whole.items() if torch.is_tensor(v) and v.is_floating_point()}
+        return bool(floats) and all(
+            are_close(value, split[key], tolerance) if key in floats else same(value, split[key])
+            for key, value in whole.items()
+        )
 
     # An output with an entry for each token would hold the padding that longer rows cause. Rows
     # then go through the model only with others of their length, and need none.

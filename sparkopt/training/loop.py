@@ -27,7 +27,7 @@ from sparkopt.errors import (
     WorkerTimeoutError,
 )
 from sparkopt.params.optimizer_spec import group_options
-from sparkopt.params.plan import LossNeeds, Step
+from sparkopt.params.plan import LossNeeds, Step, Trimming
 from sparkopt.params.state import State
 from sparkopt.reporting.callback import Callback, RunInfo
 from sparkopt.reporting.result import FitResult
@@ -211,6 +211,8 @@ class Loop:
         """Make the workers' state, with what the callbacks changed, the one to go on from."""
         self.objects, state = edit.apply(state, self.objects, self._read_objects, self._folder)
         self._edit = None
+        if edit.changes_program:
+            self.position.trimming = None
         note_freezing(self.objects, self.position)
         self._begin_again(state)
         return state
@@ -255,6 +257,8 @@ class Loop:
 
     def _algorithm(self) -> Algorithm:
         plan = self._options.plan(self.objects, self._workers)
+        if plan.trimming is None and self.position.trimming is not None:
+            plan = replace(plan, trimming=Trimming(**self.position.trimming))
         return self.objects.algorithm(replace(plan, loss_needs=self._loss_needs))
 
     def _notice_stop(self) -> None:
@@ -279,9 +283,12 @@ class Loop:
         batches = self._batches_of(position.epochs)
         steps = [self._next_step(batches) for _ in range(length)]
         reports, timings = engine.run(self.objects.rounds(engine.plan, steps))
-        if needs := max((e.loss_needs for r in reports for e in r.side_effects), default=0):
+        side_effects = [effects for report in reports for effects in report.side_effects]
+        if needs := max((effects.loss_needs for effects in side_effects), default=0):
             self._loss_needs = LossNeeds(needs)
             raise _NewAttempt
+        if trimming := next((e.trimming for e in side_effects if e.trimming), None):
+            position.trimming = trimming._asdict()
 
         seconds = time.monotonic() - began_at
         timings.count("scheduling", max(seconds - timings.total, 0.0))
@@ -291,7 +298,7 @@ class Loop:
         for step, (loss, counted, grad_norm) in zip(steps, figures, strict=True):
             rate = step.options[0].get("lr", math.nan)
             position.log_step(loss, counted, rate, float(grad_norm))
-        skipped = sum(self._warnings.log(report.side_effects) for report in reports)
+        skipped = self._warnings.log(side_effects)
         position.rows += sum(step.batch.rows for step in steps) - skipped
         position.seconds += seconds
         if self._options.early_stopping is None:

@@ -13,7 +13,7 @@ from sparkopt.devices.flags import current_flags
 from sparkopt.engines.engine import Engine, EngineOptions
 from sparkopt.model.program import PRECISIONS
 from sparkopt.optim.checks import require_choice, require_integer, require_number
-from sparkopt.params.plan import Plan
+from sparkopt.params.plan import WHOLE, Plan
 from sparkopt.training.stopping import EarlyStopping
 
 # By name, since a Spark Connect client may be unable to import those that need RDDs.
@@ -39,6 +39,7 @@ class TrainerOptions:
     clip_grad_value: float | None
     precision: str | None
     micro_batch_size: int | None
+    split_by_length: bool
     early_stopping: EarlyStopping | None
     checkpoint_dir: str | os.PathLike[str] | None
     checkpoint_interval: float | None
@@ -68,6 +69,7 @@ class TrainerOptions:
         if self.ema_decay is not None:
             require_number("ema_decay", self.ema_decay, 0, 1)
         require_choice("compile", self.compile, (False, True))
+        require_choice("split_by_length", self.split_by_length, (False, True))
         require_integer("max_retries", self.max_retries, 0)
         require_integer("seed", self.seed, -(2**63))
         require_number("seed", self.seed, -(2**63), 2**63)
@@ -143,4 +145,5 @@ class TrainerOptions:
             connected=self.engine_class.connects_workers,
             codec=CODECS[self.compression],
             flags=current_flags(),
+            trimming=None if self.split_by_length and not objects.reads_padding else WHOLE,
         )

@@ -34,6 +34,7 @@ class Position:
     # After a callback's change: the trained parameters, and the others' optimizer state.
     trained: list[str] | None = None
     frozen_state: dict[str, Any] = field(default_factory=dict)
+    trimming: dict[str, Any] | None = None  # the fields of a `Trimming`, once it has been checked
 
     @classmethod
     def from_tree(cls, tree: Mapping[str, Any]) -> "Position":
@@ -93,5 +94,5 @@ class Position:
     def for_next_fit(self) -> "Position":
         """An epoch that was cut short is kept, to be finished first."""
         earlier = replace(self, earlier_epochs=self.epochs, earlier_steps=self.steps)
-        earlier.trained, earlier.frozen_state = None, {}
+        earlier.trained, earlier.frozen_state, earlier.trimming = None, {}, None
         return replace(earlier, history=[], validations=[], step_log=[], chosen=None)

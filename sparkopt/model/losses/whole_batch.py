@@ -132,6 +132,19 @@ class BatchOutputs:
         return Measured(whole.total * self._share, whole.counted * self._share, None)
 
 
+def whole_batch(
+    needs: LossNeeds,
+    gathered: Sequence[Sequence[Any]],
+    form: Form,
+    rank: int = 0,
+    seed: Callable[[], None] = lambda: None,
+) -> BatchTotals | BatchOutputs:
+    """From what each worker's passes have found."""
+    if needs is LossNeeds.TOTALS:
+        return BatchTotals([part for parts in gathered for part in parts], form)
+    return BatchOutputs(gathered, rank, form, seed)
+
+
 def over_rows(measure: Measure, parts: Sequence[Rows], template: Any) -> Measured:
     """A loss or a metric, in one call on all these rows."""
 
