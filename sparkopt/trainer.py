@@ -168,6 +168,7 @@ class Trainer:
             collate_fn,
             skips_invalid=on_invalid == "skip",
             needs_target=label is not None,
+            may_pad=bool(pad) or collate_fn is not None or transform is not None,
         )
         self._options.check_for(self._objects())
         self._selection = Selection.of(features, label, weight, pad, collate_fn is not None)

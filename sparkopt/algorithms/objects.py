@@ -50,12 +50,12 @@ class UserObjects:
 
     with_fewer_rounds = "BMUF"  # what to advise when scheduling takes most of a step
     synchronous = True
-    reads_padding = False
 
     def __init__(self, program: Program, optimizer: Optimizer, ema: Ema | None) -> None:
         self.program, self.model, self.named = program, program.model, NamedState(program.roots)
         self.optimizer, self.members, self._ema = optimizer, members_of(optimizer), ema
         self.wrapper: Optimizer | None = None
+        self.may_trim = program.may_pad
         self.averager = next((m for m in self.members if isinstance(m, NTASGD)), None)
         self._parameters = self.named.parameters
         self._names: dict[Tensor, str] = {p: name for name, p in self._parameters.items()}

@@ -31,6 +31,7 @@ class Program:
     skips_invalid: bool = False
     fits: bool = True  # or only predicts
     needs_target: bool = False  # since there is a label column
+    may_pad: bool = False  # since there is `pad`, a `collate_fn` or a `transform`
 
     @property
     def roots(self) -> dict[str, nn.Module]:

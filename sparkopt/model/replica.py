@@ -77,7 +77,7 @@ class Replica:
     def load(self, model: GlobalModel) -> None:
         self.store.load(model.weights)
         self.changes.load(model)
-        agreed = model.trimming or self.plan.trimming if self._may_trim else WHOLE
+        agreed = (model.trimming or self.plan.trimming) if self._may_trim else WHOLE
         self._trimming = self._agreed_trimming = agreed
 
     def forward_backward(
@@ -204,23 +204,24 @@ class Replica:
             if not self._forms[True]:
                 self._find_forms(passes.packed, step.batch.rows, training=True)
             objective.form = self._forms[True]["loss"]
-            # Gathering outputs has limits, which a batch that could stay whole must not meet.
-            needs = LossNeeds.OUTPUTS if self.plan.splits_batches else LossNeeds.TOTALS
+            # A batch that could stay whole must meet no limit on outputs, nor run forward twice.
+            needs = LossNeeds.NOTHING if objective.program.loss is None else LossNeeds.TOTALS
+            needs = LossNeeds.OUTPUTS if self.plan.splits_batches else needs
             return same_gradients(objective, parameters.values(), needs, batch, trimmed, tolerance)
 
         for index, (batch, is_last) in enumerate(passes.batches):
             if self._trimming is None and index == 0:
                 self._trimming = self._check_trimming(batch, agree, training=True)
                 self.store.zero_grad()
+                if not self.plan.splits_batches:  # so no other pass is taken back
+                    self.changes.free_large_backups()
                 if self._trimming == WHOLE:
                     objective.form = usual
-            trimmed = by_length(batch, self._trimming, True) if self._trimming else [batch]
+            trimmed = by_length(batch, self._trimming, training=True)
             yield from ((part, is_last and part is trimmed[-1]) for part in trimmed)
 
     def _check_trimming(self, batch: Batch, agree: Agree, training: bool) -> Trimming | None:
         objective = self._objective
-        if not (batch.lengths or objective.program.preparation.is_custom):
-            return None
 
         def forward(trial: Batch) -> None:
             with objective.autocast():

@@ -34,7 +34,7 @@ class Trimming(NamedTuple):
     pass_cost: int = 0  # the positions that a further pass must save
 
 
-WHOLE = Trimming({})  # for batches that are not cut
+WHOLE = Trimming({})  # the finding that batches are not to be cut, where None is no finding yet
 
 
 @dataclass(frozen=True)

@@ -145,5 +145,5 @@ class TrainerOptions:
             connected=self.engine_class.connects_workers,
             codec=CODECS[self.compression],
             flags=current_flags(),
-            trimming=None if self.split_by_length and not objects.reads_padding else WHOLE,
+            trimming=None if self.split_by_length and objects.may_trim else WHOLE,
         )

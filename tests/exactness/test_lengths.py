@@ -136,7 +136,10 @@ def test_passes_by_length_give_the_plain_loops_model(fit, case, workers):
     result = fit(model, loss, sgd(model), TEXT, **options)
     assert_same_model(model, reference)
     assert [record["loss"] for record in result.history] == pytest.approx(losses, rel=1e-10)
-    assert_split(SHAPES)
+    if loss is None and workers == 1:  # its terms' counts would take a second forward pass
+        assert SHAPES[-1] == (ROWS, LONGEST)
+    else:
+        assert_split(SHAPES)
 
 
 @everywhere
@@ -236,16 +239,33 @@ class Cheap(Classifier):
         return embedded
 
 
+class NowAndThenMixing(Classifier):
+    def states(self, embedded):
+        return self.body(embedded.flip(0) if np.random.rand() < 1e-9 else embedded)
+
+
+class PullingAlikeRowsTogether(Classifier):
+    def scores(self, states, mask):
+        pooled, lengths = mean(states, mask), mask.sum(1)
+        return self.head(pooled + ((lengths == lengths.T).double() @ pooled) / 100)
+
+
+class ReadingOnePosition(Classifier):
+    def states(self, embedded):
+        return self.body(embedded + F.pad(embedded[:, 1:], (0, 0, 0, 1)))
+
+
 def gathering(scores, labels):
     return F.cross_entropy(all_gather(scores), all_gather(labels))
 
 
+MODELS = [
+    *(Unmasked, UnmaskedBehindAZero, ReadingOnePosition),
+    *(Centred, NowAndThenMixing, PullingAlikeRowsTogether),
+    *(Counting, CountingInABuffer, Squeezing, InPairs, Recurrent, Cheap),
+]
 WHOLE = {
-    **{
-        build.__name__: (build, F.cross_entropy, collate)
-        for build in (Unmasked, UnmaskedBehindAZero, Centred, Counting, CountingInABuffer)
-    },
-    **{b.__name__: (b, F.cross_entropy, collate) for b in (Squeezing, InPairs, Recurrent, Cheap)},
+    **{build.__name__: (build, F.cross_entropy, collate) for build in MODELS},
     "an unmasked loss": (Tagger, lambda scores, tags: F.cross_entropy(scores, tags.relu()), TAGS),
     "all_gather": (Classifier, gathering, collate),
 }
@@ -329,6 +349,20 @@ def test_validation_is_split_unless_a_metric_reads_the_padding(fit, reads_paddin
         assert_split(shapes)
 
 
+def test_a_metric_that_is_zero_on_the_checks_rows_proves_nothing(fit):
+    def exact_matches(scores, tags):
+        return (scores.argmax(1) == tags).all(1).double().mean()
+
+    model, options = Tagger(), {"features": "tokens", "collate_fn": TAGS, "num_workers": 1}
+    fit(model, F.cross_entropy, sgd(model), TEXT, TEXT, metrics={"m": exact_matches}, **options)
+    assert SHAPES[-1] == (ROWS, LONGEST)
+
+
+class Confident(Unmasked):
+    def scores(self, states, mask):
+        return (super().scores(states, mask) + torch.tensor([20, 0, 0])).softmax(1)
+
+
 class Deciding(Unmasked):
     def scores(self, states, mask):
         return super().scores(states, mask).argmax(1) // 3
@@ -341,6 +375,7 @@ class Deciding(Unmasked):
         (Squeezing, True, True),
         (Classifier, False, False),
         (Unmasked, True, False),
+        (Confident, True, False),
         (Deciding, True, False),
     ],
 )

@@ -22,11 +22,10 @@ from sparkopt.params.state import RecorderState, State, on_device
 class KFACObjects(UserObjects):
     """K-FAC's options and step count stay on the driver, and its curvature goes to the shards."""
 
-    reads_padding = True  # since its factors are means over all positions
-
     def __init__(self, program: Program, optimizer: Optimizer, ema: Ema | None, kfac: KFAC) -> None:
         super().__init__(program, optimizer, ema)
         self.kfac = self.wrapper = kfac
+        self.may_trim = False  # since its factors are means over all positions, padding included
         self._layers = tuple(layer for layer in kfac.layers if layer.weight in self.layout.shapes)
 
     def is_sharded(self, asked: bool | None) -> bool:

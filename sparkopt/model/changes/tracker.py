@@ -114,6 +114,9 @@ class ChangeTracker:
         ):
             yield
 
+    def free_large_backups(self) -> None:
+        self._backups.free_if_large()
+
     def accept_watched(self) -> None:
         """Take the watched tensors as they are now for unmoved."""
         self._watched = {name: Fingerprint.of(tensor) for name, tensor in self._unshared().items()}

@@ -1,8 +1,8 @@
 """Whether a program's batches may be cut by length, and what a pass of its model costs.
 
 A few real rows run as one padded batch, and then apart and trimmed. Any difference shows that the
-program mixes rows, reads its padding or draws random numbers other than dropout's. Then, and at
-any error or change of state, its batches stay whole.
+program mixes rows or reads its padding. Then its batches stay whole, as they do after any error,
+change of state, or random draw other than dropout's.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,19 +11,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from sparkopt.compat.torch_internals import DispatchMode
 from sparkopt.data.tensors import Batch
+from sparkopt.devices.rng import RngState
 from sparkopt.model.changes.fingerprints import Fingerprint
 from sparkopt.model.changes.snapshots import Snapshot
 from sparkopt.model.lengths.passes import Padded
-from sparkopt.model.named_state import NamedState
-from sparkopt.model.program import PRECISIONS, Program
+from sparkopt.model.named_state import NamedState, same
+from sparkopt.model.program import Program
 from sparkopt.params.plan import WHOLE, Trimming
 
-_SAMPLE_ROWS = 4
+_FEWEST_WEIGHTS = 50_000  # outside embeddings; a smaller model cannot repay even the check
+_EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
 _SHORTEST = 8  # positions, unless the model needs more
 _ROUNDING = {8: 1e-5, 4: 2e-4, 2: 5e-2}  # by a float's bytes; transformers' losses are in float32
 # What a further pass costs on a CPU, in the FLOPs of a forward pass that take as long.
@@ -42,13 +44,14 @@ def check(
 ) -> Trimming | None:
     """None if the batch has too little padding to tell. Its passes run within `undone`."""
     padded = Padded(batch)
-    if padded.used and not padded.is_worth_cutting:
+    if not padded.used:
+        return WHOLE
+    if batch.rows == 1 or not padded.is_worth_cutting:
         return None
-    if padded.used:
-        with (
-            undone(),
-            suppress(Exception),
-        ):  # the real pass raises again, unless cutting was to blame
+    layers = (m for m in program.model.modules() if not isinstance(m, _EMBEDDINGS))
+    if sum(p.numel() for m in layers for p in m.parameters(recurse=False)) >= _FEWEST_WEIGHTS:
+        # The real pass raises an error again, unless cutting was to blame.
+        with undone(), _without_autocast(program), suppress(Exception):
             return _check(padded, program, forward, agree)
     return WHOLE
 
@@ -56,61 +59,72 @@ def check(
 def _check(
     padded: Padded, program: Program, forward: Callable[[Batch], Any], agree: Agree
 ) -> Trimming:
-    batch, fills = padded.batch, padded.fills()
-    lengths, widths = padded.lengths(fills), list(padded.used)
+    fills, rows = padded.fills(), padded.batch.rows
+    lengths = padded.settle(fills)
     order = np.argsort(lengths.sum(1), kind="stable")
-    sample = order[np.unique(np.linspace(0, batch.rows - 1, _SAMPLE_ROWS).astype(int))]
-    # An odd length, on which a model that halves the length fails now and not later.
-    trimming = Trimming(fills, shortest=int(lengths[sample[0]].max()) | 1)
+    # The first row comes twice, so that rows which meet only if they are alike do meet.
+    padded = padded.sample(order[[0, 0, rows // 2, -1]])
+    # One copy keeps a position of padding, so a model that needs an even length fails on either.
+    exact, longer = Trimming(fills), Trimming(fills, shortest=int(lengths[order[0]].max()) + 1)
 
-    def work(trimming: Trimming, longest: int | None = None) -> tuple[int, int]:
+    def work(trimming: Trimming, length: int | None = None) -> tuple[int, int]:
         with _Operators() as operators, FlopCounterMode(display=False) as flops:
-            forward(padded.cut(sample[:1], trimming, longest))
+            forward(padded.cut([0], trimming, length))
         return flops.get_total_flops(), operators.count
 
     work(WHOLE)  # in which a model fills its caches
-    (most_flops, most_operators), (flops, operators) = work(WHOLE), work(trimming)
-    saved = sum(max(width - trimming.shortest, 0) for width in widths)
-    weights = sum(parameter.numel() for parameter in program.model.parameters())
-    cost = (_FLOPS_A_WEIGHT * weights + _FLOPS_AN_OPERATOR * operators) * saved
+    (most_flops, most_operators), (flops, operators) = work(WHOLE), work(longer)
+    saved = sum(max(width - longer.shortest, 0) for width in padded.used)
     # A recurrent model runs operators for each position, so more passes would take it longer.
-    is_recurrent = most_operators - operators >= saved
-    if is_recurrent or cost >= (most_flops - flops) * batch.rows * sum(widths):
+    if most_flops <= flops or most_operators - operators >= saved:
+        return WHOLE
+    weights = sum(parameter.numel() for parameter in program.model.parameters())
+    pass_flops = _FLOPS_A_WEIGHT * weights + _FLOPS_AN_OPERATOR * operators
+    pass_cost = pass_flops * saved // (most_flops - flops)
+    if pass_cost >= rows * sum(padded.used):
         return WHOLE
 
-    whole = padded.cut(np.sort(sample), WHOLE)._replace(fraction=1.0)
-    groups = (np.sort(rows) for rows in np.split(sample, [1, max(len(sample) - 1, 1)]) if len(rows))
-    cut = (padded.cut(rows, trimming) for rows in groups)
-    passes = [part._replace(fraction=part.rows / whole.rows) for part in cut]
+    passes = [padded.cut([0], exact), padded.cut([1], longer), padded.cut([2, 3], exact)]
     with _state_unchanged(program), _Operators():
-        if not agree(whole, passes, _tolerance(program)):
+        if not agree(
+            padded.batch, passes, _ROUNDING[program.preparation.dtypes.layers[-1].itemsize]
+        ):
             return WHOLE
     with suppress(Exception):
-        work(trimming, longest=_SHORTEST)
-        trimming = trimming._replace(shortest=min(trimming.shortest, _SHORTEST))
-    return trimming._replace(pass_cost=cost // (most_flops - flops))
+        work(exact, length=_SHORTEST)
+        return Trimming(fills, min(longer.shortest, _SHORTEST), pass_cost)
+    return longer._replace(pass_cost=pass_cost)
 
 
 def are_close(first: Tensor, second: Tensor, tolerance: float) -> bool:
-    difference = (first.double() - second.double()).norm()
-    return first.shape == second.shape and bool(difference <= tolerance * first.double().norm())
+    first, second = first.double(), second.double()
+    if ((first >= 0) & (first <= 1)).all():  # confident probabilities hide a difference
+        first, second = first.logit(), second.logit()
+    return first.shape == second.shape and bool((first - second).norm() <= tolerance * first.norm())
 
 
-def _tolerance(program: Program) -> float:
-    dtypes = *program.preparation.dtypes.layers, PRECISIONS[program.precision] or torch.float64
-    return _ROUNDING[min(dtype.itemsize for dtype in dtypes)]
+@contextmanager
+def _without_autocast(program: Program) -> Iterator[None]:
+    """Its rounding would hide a small difference."""
+    precision, program.precision = program.precision, None
+    try:
+        with torch.autocast("cpu", enabled=False):
+            yield
+    finally:
+        program.precision = precision
 
 
 @contextmanager
 def _state_unchanged(program: Program) -> Iterator[None]:
-    """Raises if the passes change it, as they would a counter, since there will be more of them."""
-    state = NamedState(program.roots)
+    """Raises if the passes move a counter, say, or draw numbers that may choose another path."""
+    state, draws = NamedState(program.roots), RngState.now()
     attributes = [Snapshot(vars(owner)) for owner in state.owners.values()]
     weights = [(Fingerprint.of(tensor), tensor) for tensor in state.parameters.values()]
     yield
     is_written = any(was.differs_from(tensor, by_value=True) for was, tensor in weights)
-    if is_written or any(snapshot.is_written(by_value=True) for snapshot in attributes):
-        raise RuntimeError("a pass changes the model")
+    is_written |= any(snapshot.is_written(by_value=True) for snapshot in attributes)
+    if is_written or not same(draws, RngState.now()):
+        raise RuntimeError("a pass changes some state")
 
 
 class _Operators(DispatchMode):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sparkopt.data.tensors import Batch
+from sparkopt.devices.transfers import tensors_in
 from sparkopt.model.evaluation import Evaluation, figures
 from sparkopt.model.losses.measured import Form, total_and_count
 from sparkopt.model.losses.whole_batch import whole_batch
@@ -27,14 +28,15 @@ def same_gradients(
     tolerance: float,
 ) -> bool:
     """The batch's gradient is subtracted from that of the passes, so neither is held twice."""
-    needs, split = objective.form.needs, None
-    while split is None or split.needs > needs:
-        needs = needs if split is None else split.needs
+    needs = objective.form.needs
+    while True:
         if needs > most_needs:
             return False
         for parameter in parameters:
             parameter.grad = None
-        split = _backward(objective, passes, needs)
+        if (split := _backward(objective, passes, needs)).needs == needs:
+            break
+        needs = split.needs
     norms = _gradient_norms(parameters)
     with objective.autocast():
         called = objective.call(objective.forward(batch, training=True), batch)
@@ -53,6 +55,9 @@ def same_figures(
     tolerance: float,
 ) -> bool:
     whole, split = (figures([evaluate(batches)]) for batches in ([batch], passes))
+    values = [sum(t.numel() for t in tensors_in(part.target)) for part in (batch, *passes)]
+    if values[0] > sum(values[1:]) and {0, 1} & {*whole.values()}:
+        return False  # such as a share of exact matches, which may yet read the target's padding
     return whole.keys() == split.keys() and all(
         math.isclose(whole[name], split[name], rel_tol=_OF_A_MEAN * tolerance) for name in whole
     )

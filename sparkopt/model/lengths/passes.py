@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparkopt.data.order import ceil_div
 from sparkopt.data.tensors import Batch
-from sparkopt.params.plan import Trimming
+from sparkopt.params.plan import WHOLE, Trimming
 
 _FEWEST_PADDED = 64  # positions in a batch, below which no pass can pay for itself
 # Without a backward pass, it is quicker to keep the activations in the processor's cache.
@@ -52,8 +52,11 @@ class Padded:
 
         return {name: fill(tensor) for name, tensor in self.tensors.items()}
 
-    def lengths(self, fills: Mapping[str, float | None]) -> np.ndarray:
-        """Of each row, in each mask that has a tensor to trim. Whatever is not a fill is kept."""
+    def settle(self, fills: Mapping[str, float | None]) -> np.ndarray:
+        """Mark all but the `fills` as used, and drop the masks that have no tensor to trim.
+
+        Gives the length of each row in each of the other masks.
+        """
         widths = set()
         for name, tensor in self.tensors.items():
             if (
@@ -67,10 +70,16 @@ class Padded:
         counts = [mask.sum(1) for mask in self.used.values()]
         return np.array(counts, np.int64).reshape(-1, self.batch.rows).T
 
-    def cut(self, rows: np.ndarray, trimming: Trimming, longest: int | None = None) -> Batch:
-        """These rows, with no more padding than they need."""
-        batch, indices = self.batch, torch.from_numpy(rows)
-        spans = {n: _span(mask[rows], trimming.shortest, longest) for n, mask in self.used.items()}
+    def sample(self, rows: np.ndarray) -> "Padded":
+        """These rows with all their padding, as a batch of their own."""
+        sample = Padded(self.cut(rows, WHOLE)._replace(fraction=1.0, lanes=range(len(rows))))
+        sample.used = {width: mask[rows] for width, mask in self.used.items()}
+        return sample
+
+    def cut(self, rows: Any, trimming: Trimming, length: int | None = None) -> Batch:
+        """These rows, with no more padding than they need, or else of just this `length`."""
+        batch, indices = self.batch, torch.as_tensor(rows)
+        spans = {n: _span(mask[rows], trimming.shortest, length) for n, mask in self.used.items()}
 
         def of_rows(name: str, value: Any) -> Any:
             if isinstance(value, list):
@@ -96,7 +105,7 @@ def by_length(batch: Batch, trimming: Trimming | None, training: bool) -> list[B
     padded = Padded(batch)
     if padded.tensors.keys() != trimming.fills.keys():
         return [batch]
-    lengths = padded.lengths(trimming.fills).clip(trimming.shortest)
+    lengths = padded.settle(trimming.fills).clip(trimming.shortest)
     if not padded.is_worth_cutting:
         return [batch]
     groups = _groups(np.argsort(-lengths.sum(1), kind="stable"), lengths, trimming.pass_cost)
@@ -124,11 +133,11 @@ def _positions(lengths: np.ndarray) -> np.ndarray:
     return np.maximum.accumulate(lengths).sum(1) * np.arange(1, len(lengths) + 1)
 
 
-def _span(used: np.ndarray, shortest: int, longest: int | None) -> slice:
+def _span(used: np.ndarray, shortest: int, length: int | None) -> slice:
     """The positions to keep. The padding may be on either side."""
     kept, width = np.flatnonzero(used.any(0)), used.shape[1]
     start, stop = (int(kept[0]), int(kept[-1]) + 1) if len(kept) else (0, 0)
-    length = longest or max(stop - start, shortest)
+    length = length or max(stop - start, shortest)
     start = max(min(start, width - length), 0)
     return slice(start, start + length)
 
