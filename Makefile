@@ -17,7 +17,7 @@ ON_A_SECOND_DEVICE := --device simulated tests/devices
 BY_THE_PUBLIC_API := --public-api tests/cluster/test_recovery.py \
 	$(addprefix tests/training/test_,same_model.py chunks.py faults.py)
 
-.PHONY: install java s3-server train test test-all test-oldest lint bench
+.PHONY: install java s3-server train test test-quick test-device test-all test-oldest lint bench
 
 install: $(VENV)/installed
 
@@ -58,7 +58,12 @@ train: java $(VENV)/installed-spark
 	$(SUBMIT) jobs/train_samples.py
 
 test: java install
+	$(MAKE) --no-print-directory --jobs 2 --output-sync test-quick test-device
+
+test-quick:
 	$(VENV)/bin/pytest $(QUICK)
+
+test-device:
 	$(VENV)/bin/pytest $(ON_A_SECOND_DEVICE)
 
 test-all: java install s3-server
