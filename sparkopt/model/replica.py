@@ -18,9 +18,7 @@ from sparkopt.model.changes.tracker import ChangeTracker
 from sparkopt.model.checks import checking, written_weights_error
 from sparkopt.model.evaluation import Evaluation, evaluate
 from sparkopt.model.global_model import GlobalModel
-from sparkopt.model.lengths.check import Agree, check
-from sparkopt.model.lengths.comparisons import same_figures, same_gradients
-from sparkopt.model.lengths.passes import by_length
+from sparkopt.model.lengths.trimmer import Trimmer
 from sparkopt.model.losses.measured import Form
 from sparkopt.model.losses.whole_batch import whole_batch
 from sparkopt.model.named_state import NamedState, modes_kept
@@ -30,7 +28,7 @@ from sparkopt.model.pickling import unpack_copy
 from sparkopt.model.prefetch import PrefetchedMicroBatches
 from sparkopt.model.program import Program
 from sparkopt.model.totals import LossSum, SideEffects, TotalsWriter
-from sparkopt.params.plan import WHOLE, LossNeeds, Plan, Step, Trimming
+from sparkopt.params.plan import WHOLE, LossNeeds, Plan, Step
 from sparkopt.params.sparse import SparseStore
 from sparkopt.params.store import ParameterStore
 
@@ -69,16 +67,13 @@ class Replica:
         ]
         self._versions = self._weight_versions()
         self._forms: dict[bool, dict[str, Form]] = {True: {}, False: {}}  # by whether it trains
-        # A GPU would have to be waited for, and a compiled model would meet new shapes.
-        self._may_trim = device.type == "cpu" and not self._objective.is_compiled
-        self._validation_trimming: dict[int, Trimming | None] = {}  # by rank
+        self._trimmer = Trimmer(plan, self._objective, self.store, self.peers, self._trying_lengths)
         self.forward_hooks: list[Callable[[float], None]] = []
 
     def load(self, model: GlobalModel) -> None:
         self.store.load(model.weights)
         self.changes.load(model)
-        agreed = (model.trimming or self.plan.trimming) if self._may_trim else WHOLE
-        self._trimming = self._agreed_trimming = agreed
+        self._trimmer.load(model.trimming)
 
     def forward_backward(
         self,
@@ -137,7 +132,7 @@ class Replica:
         `share` is this worker's weight in the mean of the buffers, and `step` the round's last.
         """
         side_effects = self._side_effects.take(share)
-        side_effects.trimming = None if self._agreed_trimming else self._trimming
+        side_effects.trimming = self._trimmer.finding
         drift = self.changes.drift(side_effects, step.ends_epoch)
         used = [parameter.grad is not None for parameter in self.store.parameters.values()]
         self._totals.write(out, loss, bool(side_effects), used, drift)
@@ -158,16 +153,10 @@ class Replica:
         def evaluated(passes: Iterable[Batch]) -> Evaluation:
             return evaluate(self._objective, passes, forms, rows, self.plan.workers)
 
-        def passes() -> Iterator[Batch]:
-            found, agree = self._validation_trimming, partial(same_figures, evaluated)
-            for batch in self._batches.of_validation(examined(), rank, rows):
-                if self._trimming != WHOLE and not found.get(rank):
-                    found[rank] = self._check_trimming(batch, agree, training=False)
-                yield from by_length(batch, found.get(rank), training=False)
-
         with modes_kept(self.model), self.peers.reachable(uneven=True):
             self.model.eval()
-            evaluation = evaluated(passes())
+            micro_batches = self._batches.of_validation(examined(), rank, rows)
+            evaluation = evaluated(self._trimmer.of_validation(micro_batches, rank, evaluated))
         evaluation.side_effects = self._side_effects.take(share=0.0)
         # A layer may have merged its weights, and parted them again.
         self.changes.accept_watched()
@@ -182,54 +171,25 @@ class Replica:
         return list(map(version_of, self._read_only))
 
     def _passes(self, step: Step, rank: int, rows_of: RowsOf) -> Passes:
+        """Also gives the objective the form of its loss."""
         plan, passes = self.plan, self._batches.of_step(step, rank, rows_of)
-        if passes.packed is None:
+        if (packed := passes.packed) is None:
             return passes
-        is_trimmed = bool(self._trimming and self._trimming.fills)
-        is_cut = plan.splits_batches or plan.loss_needs or is_trimmed
+
+        def form() -> Form:
+            if not self._forms[True]:
+                self._find_forms(packed, step.batch.rows, training=True)
+            return self._forms[True]["loss"]
+
+        trimming = self._trimmer.trimming
+        is_cut = plan.splits_batches or plan.loss_needs or trimming not in (None, WHOLE)
         if is_cut and not self._forms[True]:
             with self.peers.reachable(uneven=False):
-                self._find_forms(passes.packed, step.batch.rows, training=True)
-        self._objective.form = self._forms[True]["loss"] if is_cut else _ON_TRUST
-        if self._trimming == WHOLE:
+                form()
+        self._objective.form = form() if is_cut else _ON_TRUST
+        if trimming == WHOLE:
             return passes
-        return passes._replace(batches=self._by_length(passes, step))
-
-    def _by_length(self, passes: Passes, step: Step) -> Iterator[tuple[Batch, bool]]:
-        """Only a step's first micro-batch is checked, since the check overwrites the gradients."""
-        objective, parameters, usual = self._objective, self.store.parameters, self._objective.form
-
-        def agree(batch: Batch, trimmed: list[Batch], tolerance: float) -> bool:
-            assert passes.packed is not None
-            if not self._forms[True]:
-                self._find_forms(passes.packed, step.batch.rows, training=True)
-            objective.form = self._forms[True]["loss"]
-            # A batch that could stay whole must meet no limit on outputs, nor run forward twice.
-            needs = LossNeeds.NOTHING if objective.program.loss is None else LossNeeds.TOTALS
-            needs = LossNeeds.OUTPUTS if self.plan.splits_batches else needs
-            return same_gradients(objective, parameters.values(), needs, batch, trimmed, tolerance)
-
-        for index, (batch, is_last) in enumerate(passes.batches):
-            if self._trimming is None and index == 0:
-                self._trimming = self._check_trimming(batch, agree, training=True)
-                self.store.zero_grad()
-                if not self.plan.splits_batches:  # so no other pass is taken back
-                    self.changes.free_large_backups()
-                if self._trimming == WHOLE:
-                    objective.form = usual
-            trimmed = by_length(batch, self._trimming, training=True)
-            yield from ((part, is_last and part is trimmed[-1]) for part in trimmed)
-
-    def _check_trimming(self, batch: Batch, agree: Agree, training: bool) -> Trimming | None:
-        objective = self._objective
-
-        def forward(trial: Batch) -> None:
-            with objective.autocast():
-                objective.forward(trial, training)
-
-        with self.peers.alone():
-            found = check(batch, objective.program, forward, agree, self._leaving_no_trace)
-        return WHOLE if self.peers.gathers else found  # workers must then take as many passes
+        return passes._replace(batches=self._trimmer.of_step(passes.batches, form))
 
     def _find_forms(self, packed: pa.RecordBatch, batch_size: int, training: bool) -> None:
         """By trial passes, which leave no trace and do not concern the other workers."""
@@ -272,6 +232,13 @@ class Replica:
     def _leaving_no_trace(self) -> Iterator[None]:
         with fork_rng(), self.changes.undone():
             yield
+
+    @contextmanager
+    def _trying_lengths(self) -> Iterator[None]:
+        with self._leaving_no_trace():
+            yield
+        if not self.plan.splits_batches:  # so no other pass will be taken back
+            self.changes.free_large_backups()
 
     def _whole_batch(self, gathered: list[list[Any]], step: Step, rank: int) -> WholeBatch:
         needs, form = self.plan.loss_needs, self._objective.form

@@ -349,6 +349,15 @@ def test_validation_is_split_unless_a_metric_reads_the_padding(fit, reads_paddin
         assert_split(shapes)
 
 
+def test_a_metric_object_sees_each_row_once_and_none_of_the_checks(fit):
+    accuracy = pytest.importorskip("torchmetrics").Accuracy("multiclass", num_classes=3)
+    model, options = Classifier(), {"features": "tokens", "collate_fn": collate, "num_workers": 1}
+    result = fit(model, F.cross_entropy, sgd(model), TEXT, TEXT, metrics={"m": accuracy}, **options)
+    assert_split(SHAPES)
+    for record in result.history:
+        assert record["val_m"] == pytest.approx(record["val_accuracy"])
+
+
 def test_a_metric_that_is_zero_on_the_checks_rows_proves_nothing(fit):
     def exact_matches(scores, tags):
         return (scores.argmax(1) == tags).all(1).double().mean()
