@@ -8,7 +8,9 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+from sparkopt.model.lengths import check
 from tests.exactness.problem import table, twice
 from tests.support import assert_same_model
 
@@ -101,6 +103,28 @@ def test_a_task_head_gives_the_plain_loops_model(fit, heard, architecture, head)
     loss, expected = assert_plain_loop(fit, build, inputs, micro_batch_size=4)
     assert loss == pytest.approx(expected(**inputs).loss.item(), 1e-5)
     assert heard() == []
+
+
+@pytest.mark.parametrize(
+    ("architecture", "head"),
+    [(a, head) for a, heads in ARCHITECTURES.items() for head in heads if "Image" not in head],
+)
+def test_and_so_it_does_in_passes_by_length(fit, monkeypatch, architecture, head):
+    """These models are too small to gain, so a pass is made to cost nothing."""
+    for name in ("_FEWEST_WEIGHTS", "_FLOPS_A_WEIGHT", "_FLOPS_AN_OPERATOR"):
+        monkeypatch.setattr(check, name, 0)
+    findings, find = [], check._check
+    monkeypatch.setattr(check, "_check", lambda *a: findings.append(find(*a)) or findings[-1])
+
+    def widened(name, tensor):
+        padding = -100 if name == "labels" else 0
+        return F.pad(tensor, (0, 20), value=padding) if tensor.dim() == 2 else tensor
+
+    tokens = TOKENS.where(MASK > 0, -100)
+    inputs = {k: widened(k, tokens if v is TOKENS else v) for k, v in HEADS[head].items()}
+    assert_plain_loop(fit, partial(tiny, architecture, head), inputs, transform=dict)
+    stays_whole = "Answer" in head  # whose softmax runs over the padding
+    assert any(found.fills for found in findings[:2]) != stays_whole
 
 
 @pytest.mark.parametrize("engine", ["rdd", "barrier", "dataframe"])

@@ -85,10 +85,9 @@ def _check(
         return WHOLE
 
     passes = [padded.cut([0], exact), padded.cut([1], longer), padded.cut([2, 3], exact)]
+    tolerance = _ROUNDING[program.preparation.dtypes.layers[-1].itemsize]
     with _state_unchanged(program), _Operators():
-        if not agree(
-            padded.batch, passes, _ROUNDING[program.preparation.dtypes.layers[-1].itemsize]
-        ):
+        if not agree(padded.batch, passes, tolerance):
             return WHOLE
     with suppress(Exception):
         work(exact, length=_SHORTEST)
