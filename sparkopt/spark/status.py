@@ -48,7 +48,9 @@ def executors(context: SparkContext) -> int:
 
 def driver_heap(context: SparkContext) -> int:
     """In bytes. The JVM is asked, since spark.driver.memory may have been set too late."""
-    return _ask_jvm(internals.driver_heap, context) or settings.heap(context.getConf(), "driver")
+    asked = settings.heap(context.getConf(), "driver")
+    found = _ask_jvm(internals.driver_heap, context) or asked
+    return asked if 0.85 * asked < found < asked else found  # some collectors leave out a reserve
 
 
 def executor_heap(context: SparkContext) -> int:
