@@ -23,6 +23,7 @@ from benchmarks import (
     survival,
     traffic,
 )
+from benchmarks.gpu.operators import device_operators
 from benchmarks.real_jobs import WIKITEXT
 from benchmarks.workloads import DATA, WORKERS
 
@@ -41,7 +42,7 @@ PARTS = {
         *(against_ddp.whole_runs, against_ddp.cold_starts, against_ddp.steady_steps),
         *(slow_link.slow_link_steps, slow_link.slow_link_accuracy),
         *(scaling.rdd_steps, scaling.rows_tenfold, scaling.long_run),
-        *(optimizers, kfac_race.time_to_accuracy),
+        *(optimizers, kfac_race.time_to_accuracy, device_operators),
         *(limits.peak_memory, limits.first_step, limits.many_partitions),
         *(survival.large_state, survival.kills_on_rdd, survival.kills_on_barrier),
         private_handles.public_api,

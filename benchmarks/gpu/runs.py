@@ -112,14 +112,15 @@ class Run:
         self._rank.load(start, *(of and of(group.rank) for of in states))
 
     def take(self, steps: int) -> list[Any]:
-        """As one span. Under BMUF they are whole blocks."""
+        """As one span, and gives each one's figures. Under BMUF they are whole blocks."""
         objects, rounds, end = self._objects, list[Any](), self._steps + steps
         while self._steps < end:
             first, options = self._steps + 1, group_options(objects.optimizer)
             self._steps += objects.steps_to_sync() or 1
             numbers = range(first, self._steps + 1)
             rounds += objects.rounds(self._plan, [Step(n, self._batch, options) for n in numbers])
-        return self._rank.run(rounds)[0]
+        figures = (step for report in self._rank.run(rounds)[0] for step in report.steps)
+        return [step.read(n, self._plan) for n, step in enumerate(figures, end - steps + 1)]
 
     @property
     def weights(self) -> Tensor:

@@ -23,8 +23,12 @@ class Job(NamedTuple):
     inputs: Callable[[], Tensor]
     precision: str | None = None
 
+    def rows(self) -> tuple[Tensor, Tensor]:
+        inputs = self.inputs()
+        return inputs, torch.randint(10, (len(inputs),))
 
-def _convolutional() -> nn.Module:
+
+def convolutional() -> nn.Module:
     """49 convolutions with batch norm, as many as a ResNet-50 has."""
     layers: list[nn.Module] = []
     for before, width, depth in ((3, 64, 10), (64, 128, 12), (128, 256, 18), (256, 512, 9)):
@@ -45,7 +49,7 @@ def _transformer() -> nn.Module:
 JOBS = {
     "MLP, 0.24M": Job(Workload("0.24M").model, partial(torch.rand, 256, 784)),
     "MLP, 100M": Job(Workload("100M").model, partial(torch.rand, 256, 784)),
-    "CNN, 32M, bf16": Job(_convolutional, partial(torch.rand, 256, 3, 96, 96), "bf16"),
+    "CNN, 32M, bf16": Job(convolutional, partial(torch.rand, 256, 3, 96, 96), "bf16"),
     "Transformer, 109M, bf16": Job(_transformer, partial(torch.randint, 30522, (64, 128)), "bf16"),
 }
 
@@ -68,7 +72,7 @@ OURS: dict[str, Callable[[nn.Module], torch.optim.Optimizer]] = {
 }
 
 
-def _plain_loop(
+def plain_loop(
     job: Job,
     optimizer: torch.optim.Optimizer,
     model: nn.Module,
@@ -88,14 +92,13 @@ def _plain_loop(
 
 def milliseconds(job: Job, device: torch.device) -> dict[str, float]:
     """The median step of each contender, over rounds in which they take turns."""
-    inputs = job.inputs()
-    rows = inputs, torch.randint(10, (len(inputs),))
+    rows = job.rows()
     pinned = tuple(column.pin_memory() for column in rows)
     with alone(device) as group:
         contenders: dict[str, Callable[[int], object]] = {}
         for name, make in PLAIN.items():
             model = job.model().to(device)
-            contenders[name] = partial(_plain_loop, job, make(model), model, pinned)
+            contenders[name] = partial(plain_loop, job, make(model), model, pinned)
         for name, make in OURS.items():  # on the same model, which they leave as it is
             contenders[name] = Run(model, Recipe(make, precision=job.precision), rows, group).take
         for take in contenders.values():

@@ -18,6 +18,7 @@ from sparkopt.model.batches import RowsOf
 from sparkopt.model.global_model import GlobalModel
 from sparkopt.model.replica import Replica
 from sparkopt.model.totals import SideEffects
+from sparkopt.params.gradients import check_finite
 from sparkopt.params.plan import Plan, Segments
 from sparkopt.params.shard import Shard
 from sparkopt.params.state import LocalState, State, UpdateState
@@ -91,11 +92,19 @@ class EmaWeights(Round[Tensor]):
 
 
 class StepFigures(NamedTuple):
-    """Of one step, over all workers."""
+    """Of one step, over all workers. A tensor is one that the host did not wait for."""
 
-    loss: float  # a sum
+    loss: float | Tensor  # a sum; in a tensor, a probe of each parameter's gradient follows it
     counted: float  # what it is a sum over
-    grad_norm: float | Tensor  # before clipping, or NaN; a tensor spares a wait for the device
+    grad_norm: float | Tensor  # before clipping, or NaN
+
+    def read(self, step: int, plan: Plan) -> tuple[float, float, float]:
+        """Raises if something that the workers have not looked at is not finite."""
+        if isinstance(loss := self.loss, Tensor):
+            loss, *probes = loss.tolist()
+            by_name = zip(plan.layout.shapes, probes, strict=True) if self.counted else ()
+            check_finite(step, loss, dict(by_name))
+        return float(loss), self.counted, float(self.grad_norm)
 
 
 class Report(NamedTuple):

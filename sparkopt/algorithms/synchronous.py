@@ -59,7 +59,8 @@ def synchronous_step(
 
     def conclude(model: GlobalModel, results: DriverResults) -> Report:
         totals, model.loss_scale, norm = results.all_gather(into=model.weights)
-        figures = StepFigures(totals.loss, totals.count, math.nan if norm is None else norm)
+        loss = totals.loss if totals.unread is None else totals.unread
+        figures = StepFigures(loss, totals.count, math.nan if norm is None else norm)
         return Report([figures], model.end_round(plan, totals, results))
 
     reductions = plan.shard_reductions + (precondition is not None)
@@ -75,20 +76,19 @@ def _mean_gradients(
 ) -> AllReduces[tuple[Gradients, Totals, bool]]:
     """A shard's gradients of the batch's mean loss, the totals, and whether fp16 overflowed."""
     plan, rows = shard.plan, step.batch.rows
-    gradients, vectors, tail = shard.receive(results)
-    if plan.scales_loss:
-        probes = [(yield from shard.overflows(vectors))]
-    else:
-        probes = [vector.sum() for vector in vectors]
-    totals = Totals(tail, plan, *probes)
+    gradients, vectors, sums = shard.receive(results)
+    totals = Totals(plan, sums.tail, sums.on_host)
+    overflowed = plan.scales_loss and bool((yield from shard.overflows(vectors)))
     if totals.count not in (0, rows):
         scale(vectors, rows / totals.count)  # the replicas divided by the rows
     # As in a plain loop, a parameter that no pass used has no gradient, and takes no step.
     used = compress(plan.layout.shapes, totals.used) if totals.count and not totals.is_void else ()
     gradients = {name: gradients[name] for name in used if name in gradients}
-    if not (totals.is_void or all(map(math.isfinite, (totals.loss, *totals.others)))):
-        check_finite(step.number, totals.loss, peaks(gradients))
-    return gradients, totals, plan.scales_loss and bool(totals.count and totals.others[0])
+    if totals.unread is None and not totals.is_void:  # or else the loop will look
+        probes = () if plan.scales_loss else (vector.sum() for vector in vectors)
+        if not all(map(math.isfinite, (totals.loss, *probes))):
+            check_finite(step.number, totals.loss, peaks(gradients))
+    return gradients, totals, overflowed and bool(totals.count)
 
 
 @dataclass(frozen=True)

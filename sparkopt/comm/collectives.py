@@ -40,10 +40,20 @@ class AllGatherObject(NamedTuple):
 class ReduceScatter(NamedTuple):
     """Sum each shard's slices of `vector` at that shard, and the tail after them at every shard.
 
-    The slices travel in the plan's codec, if it has one.
+    The slices travel in the plan's codec, if it has one. Connected workers whose vector is on a GPU
+    sum a second tail `on_host`, which they can read without waiting for the GPU.
     """
 
     vector: Tensor
+    on_host: Tensor | None = None
+
+
+class Scattered(NamedTuple):
+    """The sums that a `ReduceScatter` leaves at one shard."""
+
+    slices: Sequence[Tensor]
+    tail: Tensor
+    on_host: Tensor | None = None
 
 
 class ReduceByKey(NamedTuple):
@@ -121,8 +131,7 @@ AllReduces = Generator[AllReduce, AllReduce, T]
 class ShardResults(Protocol):
     """What earlier phases sent to one shard. All shards must read it in the same order."""
 
-    def reduce_scatter(self) -> tuple[Sequence[Tensor], Tensor]:
-        """The sums of this shard's slices, and the sum of the tail."""
+    def reduce_scatter(self) -> Scattered: ...
 
     def reduce_by_key(self, topic: str) -> Keyed: ...
 

@@ -149,10 +149,13 @@ class Group:
         return parts
 
     @_exchange()
+    def all_reduce_on_host(self, tensor: Tensor) -> None:
+        """Never by NCCL, so it does not wait for a GPU."""
+        if self.size > 1:
+            (self._dense if self._nccl is None else self._gloo).all_reduce(tensor)
+
     def anyone(self, flag: bool) -> bool:
-        """It stays on the host, and so does not wait for a GPU."""
-        count = torch.tensor([float(flag)], device="cpu")
-        (self._dense if self._nccl is None else self._gloo).all_reduce(count)
+        self.all_reduce_on_host(count := torch.tensor([float(flag)], device="cpu"))
         return bool(count)
 
     def sums_and_maxima(self, tables: AllReduce) -> AllReduce:

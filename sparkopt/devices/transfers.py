@@ -13,7 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from sparkopt.compat.torch_internals import version_of
+
 T = TypeVar("T")
+_SOURCE = "sparkopt_source"  # an attribute of the storage, so that views have it too
 
 
 def upload(tensor: Tensor, device: torch.device | None, dtype: torch.dtype | None = None) -> Tensor:
@@ -21,7 +24,24 @@ def upload(tensor: Tensor, device: torch.device | None, dtype: torch.dtype | Non
     if device is None or device.type == "cpu" or not tensor.is_cpu or not _is_dense(tensor):
         return tensor.to(device, dtype)
     pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)  # `tensor` may be expanded
-    return pinned.to(device, non_blocking=True).to(dtype)
+    uploaded = pinned.to(device, non_blocking=True).to(dtype)
+    if uploaded.dtype == torch.int64 and not pinned.is_floating_point():
+        vars(uploaded.untyped_storage())[_SOURCE] = pinned
+    return uploaded
+
+
+def from_source(tensor: Tensor) -> Tensor:
+    """The host's own copy of integers that were uploaded and are unchanged, or else `tensor`."""
+    source = None if tensor.is_cpu else vars(tensor.untyped_storage()).get(_SOURCE)
+    if source is None or version_of(tensor):
+        return tensor
+    return source.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).long()
+
+
+def forget_source(tensor: Tensor) -> None:
+    """For one that may be written to in a way that its version does not show."""
+    if not tensor.is_cpu and tensor.dtype == torch.int64 and _is_dense(tensor):
+        vars(tensor.untyped_storage()).pop(_SOURCE, None)
 
 
 def to_device(value: T, device: torch.device | None, dtype: torch.dtype | None = None) -> T:
@@ -56,7 +76,8 @@ def copy_each(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     by_kind = defaultdict(list)
     for target, source in pairs:
         if source.numel():
-            kind = target.device, target.dtype, source.dtype
+            # One pair whose strides differ would make CUDA copy all the others one by one too.
+            kind = target.device, target.dtype, source.dtype, target.stride() == source.stride()
             by_kind[kind].append((target, upload(source, target.device)))
     for alike in by_kind.values():
         targets, sources = zip(*alike, strict=True)

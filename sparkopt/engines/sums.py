@@ -21,6 +21,7 @@ from sparkopt.comm.collectives import (
     ReduceCompressed,
     ReduceScatter,
     ReduceToDriver,
+    Scattered,
 )
 from sparkopt.comm.compression import Encoded, add_term, sendable
 from sparkopt.engines.timings import Timings
@@ -129,10 +130,10 @@ class ResultsOfShard(NamedTuple):
     results: SummedResults
     rank: int
 
-    def reduce_scatter(self) -> tuple[Sequence[Tensor], Tensor]:
+    def reduce_scatter(self) -> Scattered:
         results = self.results
         slices = results.plan.dense_slices(self.rank)
-        return [results.dense[where] for where in slices], results.tail
+        return Scattered([results.dense[where] for where in slices], results.tail)
 
     def reduce_by_key(self, topic: str) -> Keyed:
         terms, route = self.results.sums.terms[topic], self.results.sums.routes[topic]

@@ -1,7 +1,7 @@
 """The model that all workers agree on between two rounds, and how their changes to it merge."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from sparkopt.comm.collectives import DriverResults
 from sparkopt.compat.torch_internals import unflatten
-from sparkopt.devices.transfers import copy_each
+from sparkopt.devices.transfers import copy_each, upload
 from sparkopt.errors import WorkerError
-from sparkopt.model.named_state import detached, is_extra_state, path_and_key, same
+from sparkopt.model.named_state import COUNTER, detached, is_extra_state, path_and_key, same
 from sparkopt.model.totals import UNSHARED, SideEffects, Totals
 from sparkopt.params.layout import Layout
 from sparkopt.params.plan import WHOLE, Plan, Trimming
@@ -67,7 +67,7 @@ class GlobalModel:
 
     def beside(self, weights: Tensor) -> Self:
         """A copy on the device of a replica's `weights`, whose memory it may share."""
-        buffers = {name: buffer.to(weights.device) for name, buffer in self.buffers.items()}
+        buffers = {name: _placed(buffer, weights) for name, buffer in self.buffers.items()}
         ema = None if self.ema is None else self.ema.to(weights.device)
         return replace(self, weights=weights.copy_(self.weights), buffers=buffers, ema=ema)
 
@@ -109,7 +109,7 @@ class GlobalModel:
                 "The loss does not depend on any trained parameter. Look for detach(), item(), "
                 "numpy(), argmax or torch.no_grad() between the model and the loss."
             )
-        self._add_drift(totals.drift)
+        self._add_drift(totals)
         self._merge(working)
         if found := [effects.trimming for effects in side_effects if effects.trimming]:
             self.trimming = WHOLE if WHOLE in found else found[0]
@@ -119,16 +119,19 @@ class GlobalModel:
             side_effects.append(SideEffects(loss_needs=totals.loss_needs))
         return [replace(effects, changes={}, trimming=self.trimming) for effects in side_effects]
 
-    def _add_drift(self, drift: Tensor) -> None:
-        if self.buffers:
-            buffers = list(self.buffers.values())
+    def _add_drift(self, totals: Totals) -> None:
+        if not self.buffers:
+            return
+        kinds = by_kind(self.buffers.values())
+        for buffers, drift in zip(kinds, totals.drift(*map(length_of, kinds)), strict=True):
+            if not buffers or drift is None:
+                continue
             # The workers' shares add up to one only to rounding, which a counter must not feel.
-            whole = drift.round()
-            drift = whole.where(drift.isclose(whole, 32 * torch.finfo(drift.dtype).eps, 0), drift)
-            moved = drift_origin(buffers) + drift
-            exact, rounded = unflatten(moved, buffers), unflatten(moved.round(), buffers)
-            parts = zip(buffers, exact, rounded, strict=True)
-            copy_each((b, value if b.is_floating_point() else count) for b, value, count in parts)
+            whole, rounding = drift.round(), 32 * torch.finfo(drift.dtype).eps
+            drift = whole.where((drift / whole - 1).abs() <= rounding, drift)
+            moved = drift_origin(buffers).add_(upload(drift, buffers[0].device))
+            moved = moved if buffers[0].is_floating_point() else moved.round()
+            copy_each(zip(buffers, unflatten(moved, buffers), strict=True))
 
     def _merge(self, side_effects: Sequence[SideEffects]) -> None:
         """A floating value takes the workers' mean, and any other the first worker's."""
@@ -172,7 +175,7 @@ class GlobalModel:
         if value is UNSHARED:
             return
         if self._drifts(name, value):
-            self.buffers[name] = value.to(self.weights.device)
+            self.buffers[name] = _placed(value, self.weights)
         else:
             self.extras[name] = value
 
@@ -181,7 +184,7 @@ class GlobalModel:
         if not is_buffer or value is None or value.layout != torch.strided:
             return False
         if not value.is_floating_point():
-            return name.endswith("num_batches_tracked")  # batch norm's, which moves at every step
+            return name.endswith(COUNTER)
         summed_in = torch.promote_types(self.weights.dtype, torch.float32)
         ordinary = value.abs() <= _LARGEST_DRIFTING
         return value.dtype.itemsize <= summed_in.itemsize and bool(
@@ -189,14 +192,23 @@ class GlobalModel:
         )
 
 
-def flat_values(buffers: Iterable[Tensor]) -> Tensor:
-    sources = list(buffers)
-    flat = sources[0].new_empty(sum(map(Tensor.numel, sources)), dtype=torch.float64)
-    copy_each(zip(unflatten(flat, sources), sources, strict=True))
+def by_kind(buffers: Collection[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The counters and the floating ones, as in a `Drift`."""
+    floating = [buffer for buffer in buffers if buffer.is_floating_point()]
+    return [buffer for buffer in buffers if not buffer.is_floating_point()], floating
+
+
+def length_of(buffers: Iterable[Tensor]) -> int:
+    return sum(map(Tensor.numel, buffers))
+
+
+def flat_values(buffers: list[Tensor]) -> Tensor:
+    flat = buffers[0].new_empty(length_of(buffers), dtype=torch.float64)
+    copy_each(zip(unflatten(flat, buffers), buffers, strict=True))
     return flat
 
 
-def drift_origin(buffers: Iterable[Tensor]) -> Tensor:
+def drift_origin(buffers: list[Tensor]) -> Tensor:
     """What a drift is measured from. Averaging changes, not values, leaves a constant exact.
 
     Nothing can be added to a value that has become infinite or NaN, so its origin is zero.
@@ -208,6 +220,10 @@ def is_beside_attribute(name: str, names: Iterable[str]) -> bool:
     """Whether its module has a plain attribute among `names`, which may be a cache's length."""
     paths = (path_and_key(other)[0] for other in names if other.startswith(ATTRIBUTE))
     return path_and_key(name)[0] in paths
+
+
+def _placed(buffer: Tensor, weights: Tensor) -> Tensor:
+    return buffer.to(weights.device if buffer.is_floating_point() else "cpu")
 
 
 def _are_all(workers: Iterable[SideEffects]) -> bool:

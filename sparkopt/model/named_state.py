@@ -18,7 +18,9 @@ from sparkopt.devices.transfers import copy_each
 from sparkopt.params.state import ATTRIBUTE
 
 ABSENT = ...  # the value of a plain attribute that has not been set
+COUNTER = "num_batches_tracked"  # batch norm's integer buffer, which moves at every step
 _EXTRA = "_extra_state"  # its name in a state_dict
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _LIKE_LISTS = list | set | deque
 _NOT_THE_USERS = sys.stdlib_module_names | {"torch", "numpy", "pyspark", "py4j", "sparkopt"}
 
@@ -91,6 +93,12 @@ class NamedState:
             return vars(self.owners[path]).get(attribute, ABSENT)
         module = self.modules[path]
         return module.get_extra_state() if attribute == _EXTRA else getattr(module, attribute, None)
+
+    def keep_counters_on_host(self) -> None:
+        """On a GPU each would cost a launch in every pass, and a wait to be read."""
+        for module in self.modules.values():
+            if isinstance(module, _BATCH_NORMS) and module.num_batches_tracked is not None:
+                module.num_batches_tracked = module.num_batches_tracked.cpu()
 
     def set_buffers(self, values: Mapping[str, Tensor]) -> None:
         """`set` for each, with those that only need copying done together."""

@@ -57,6 +57,8 @@ class Replica:
         self.changes = ChangeTracker(state, plan.layout.shapes)
         norms = local_batch_norms(self.model, plan).values()
         self._objective = Objective(program, device, plan.compiles, norms)
+        if not self._objective.is_compiled:  # which would need a compiler for the CPU too
+            state.keep_counters_on_host()
         prefetches = program.preparation.is_custom and (spare_core or device.type != "cpu")
         batches = PrefetchedMicroBatches if prefetches else MicroBatches
         self._batches = batches(program, plan, device, self._side_effects)
@@ -90,7 +92,7 @@ class Replica:
         objective, store, peers, total = self._objective, self.store, self.peers, LossSum()
         store.zero_grad()
         if self.plan.synchronous:
-            store.prepare_reduce_scatter(tail_length=self.totals_length)
+            store.prepare_reduce_scatter(*self.totals_lengths)
         store.before_passes()
         passes = self._passes(step, rank, rows_of)
         total.rows, scale = passes.rows, loss_scale / passes.batch_rows
@@ -123,8 +125,10 @@ class Replica:
         return total
 
     @property
-    def totals_length(self) -> int:
-        return self._totals.length + self.changes.drift_length
+    def totals_lengths(self) -> tuple[int, int]:
+        """Of the whole vector, and of the part that the host knows."""
+        counters, floats = self.changes.drift_lengths
+        return self._totals.length + counters + floats, self._totals.length + counters
 
     def report(self, loss: LossSum, share: float, step: Step, out: Tensor) -> SideEffects:
         """Write this worker's term of the round's `Totals`, and give all that cannot be summed.
@@ -134,8 +138,7 @@ class Replica:
         side_effects = self._side_effects.take(share)
         side_effects.trimming = self._trimmer.finding
         drift = self.changes.drift(side_effects, step.ends_epoch)
-        used = [parameter.grad is not None for parameter in self.store.parameters.values()]
-        self._totals.write(out, loss, bool(side_effects), used, drift)
+        self._totals.write(out, loss, bool(side_effects), self.store, drift)
         return side_effects
 
     def evaluate(self, batches: Iterable[pa.RecordBatch], rank: int, rows: int) -> Evaluation:

@@ -2,8 +2,11 @@
 
 Numbers go in a vector that is summed over the workers together with the gradients. In order, it has
 the loss, its count, a flag for side effects, flags for what the loss needs, two flags for each bit
-of a hash of the count's unit, a flag for each parameter that got a gradient, and the drift of the
-buffers.
+of a hash of the count's unit, a flag for each parameter that got a gradient, and a `Drift`.
+
+In synchronous steps on connected GPUs, a host that read this vector would leave its GPU idle. So
+what the host knows is summed in a second vector on the host, which ends with the counters' drift.
+The GPU's has the loss, a probe of each gradient and the other drift, and is read after the span.
 """
 
 import zlib
@@ -11,14 +14,16 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from operator import and_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparkopt.devices.transfers import to_host, upload
+from sparkopt.devices.transfers import upload
 from sparkopt.model.losses.measured import Count, Measured
+from sparkopt.params.gradients import values_of, write_probes
 from sparkopt.params.plan import LossNeeds, Plan, Trimming
+from sparkopt.params.store import ParameterStore
 
 _UNIT_BITS = 16
 _FIRST_FLAG, _NEEDS_TOTALS, _FIRST_UNIT, _FIRST_PARAMETER = 2, 3, 5, 5 + 2 * _UNIT_BITS
@@ -45,11 +50,19 @@ class LossSum:
         self.unit = self.unit if loss.unit is None else loss.unit
 
 
+class Drift(NamedTuple):
+    """How far a round has moved the buffers, as flat vectors. None stands for zeros."""
+
+    counters: Tensor | None = None  # those of batch norms, which stay on the host
+    floats: Tensor | None = None
+
+
 class TotalsWriter:
-    """Writes one worker's term of the vector, without waiting for the device."""
+    """Writes one worker's term of the vector."""
 
     def __init__(self, plan: Plan) -> None:
         self.length = _FIRST_PARAMETER + len(plan.layout.shapes)  # before the drift
+        self._scales_loss = plan.scales_loss
         self._needs = LossNeeds.NOTHING
         self._needs_totals: list[Tensor] = []
         self._flags: list[bool] = []  # which seldom change, and are uploaded only when they do
@@ -60,21 +73,33 @@ class TotalsWriter:
             self._needs_totals.append(loss.needs_totals)
 
     def write(
-        self, out: Tensor, loss: LossSum, has_effects: bool, used: list[bool], drift: Tensor | None
+        self, out: Tensor, loss: LossSum, has_effects: bool, store: ParameterStore, drift: Drift
     ) -> None:
+        """It waits for a GPU only if the host needs a count that the GPU alone has."""
+        known = out if store.tail_on_host is None else store.tail_on_host
         out[0].fill_(loss.total)  # assigning a number would make the host wait
-        out[1].fill_(loss.count)
+        known[1].fill_(loss.count.to(known.device) if torch.is_tensor(loss.count) else loss.count)
         needs = self._needs is LossNeeds.TOTALS, self._needs is LossNeeds.OUTPUTS
+        used = (parameter.grad is not None for parameter in store.parameters.values())
         flags = [has_effects, *needs, *_unit_flags(loss.unit), *used]
         if flags != self._flags:
-            self._flags, self._uploaded = flags, upload(torch.tensor(flags), out.device, out.dtype)
-        out[_FIRST_FLAG : self.length] = self._uploaded
+            self._flags = flags
+            self._uploaded = upload(torch.tensor(flags), known.device, known.dtype)
+        known[_FIRST_FLAG : self.length] = self._uploaded
         if self._needs_totals:
-            out[_NEEDS_TOTALS].add_(torch.stack(self._needs_totals).any())
-        if len(out) > self.length:
-            out[self.length :] = 0 if drift is None else drift
+            known[_NEEDS_TOTALS].add_(torch.stack(self._needs_totals).any().to(known.device))
         self._needs = LossNeeds.NOTHING
         self._needs_totals.clear()
+
+        if known is not out and not self._scales_loss:  # where an overflow is routine
+            probes = out[1 : 1 + len(store.parameters)]
+            write_probes(values_of(store.gradients()), store.parameters, probes)
+        if len(out) > self.length and drift.counters is None and drift.floats is None:
+            out[self.length :].zero_()
+        if drift.counters is not None:
+            known[self.length :][: len(drift.counters)] = upload(drift.counters, known.device)
+        if drift.floats is not None:
+            out[len(out) - len(drift.floats) :] = drift.floats
 
 
 @lru_cache(maxsize=64)
@@ -87,24 +112,30 @@ def _unit_flags(unit: Hashable) -> list[bool]:
 
 
 class Totals:
-    """The summed vector, read on the host."""
+    """The summed vector, read on the host.
 
-    def __init__(self, vector: Tensor, plan: Plan, *others: Tensor) -> None:
-        """This is a round's one wait for the device, so `others` come to the host with it."""
-        length = _FIRST_PARAMETER + len(plan.layout.shapes)
-        read = [vector[:length], *others]
-        head, *self.others = read if all(tensor.is_cpu for tensor in read) else to_host(read)
-        self.loss, self.count, *sums = head.tolist()
+    Attributes:
+        unread: If the host has a vector of its own, the loss and the probes, still on the GPU.
+    """
+
+    def __init__(self, plan: Plan, vector: Tensor, on_host: Tensor | None = None) -> None:
+        parameters, known = len(plan.layout.shapes), vector if on_host is None else on_host
+        self.unread = None if on_host is None else vector[: 1 + parameters].clone()
+        self.loss, self.count, *sums = known[: _FIRST_PARAMETER + parameters].tolist()
         self.has_side_effects, totals, outputs, *flags = map(bool, sums)
         units_differ = any(map(and_, flags[:_UNIT_BITS], flags[_UNIT_BITS:]))
         self.loss_needs = LossNeeds(max(totals, 2 * outputs, plan.loss_needs + units_differ))
         self.is_void = self.loss_needs > plan.loss_needs  # and will be taken again
         self.used = flags[2 * _UNIT_BITS :]
-        self.drift = vector[length:]
+        self._known, self._vector = known[_FIRST_PARAMETER + parameters :], vector
+
+    def drift(self, counters: int, floats: int) -> Drift:
+        """Given the length of each part."""
+        return Drift(self._known[:counters], self._vector[len(self._vector) - floats :])
 
     @staticmethod
-    def count_in(vector: Tensor) -> Tensor:
-        return vector[1]
+    def count_in(store: ParameterStore) -> Tensor:
+        return (store.tail if store.tail_on_host is None else store.tail_on_host)[1]
 
 
 @dataclass

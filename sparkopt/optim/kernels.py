@@ -6,17 +6,21 @@ kernels. On a CPU they finish one tensor at a time, in place, while it is still 
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import compress
+from operator import not_
 
 import torch
 from torch import Tensor
 
-from sparkopt.compat.torch_internals import fused_sgd_
+from sparkopt.compat.torch_internals import fused_sgd_, unflatten
 from sparkopt.optim.precision import wide
 
 Scale = float | Tensor
 """One number for all the tensors, or a vector with an entry for each."""
 
 CPU_HAS_FUSED_STEPS = torch.__version__ >= "2.4"  # torch compares this as a version, not as text
+_LARGE = 1 << 20  # values, which keep a GPU busy for as long as a launch takes
 
 
 def squared_norms(tensors: Sequence[Tensor]) -> Tensor:
@@ -47,12 +51,27 @@ def _non_empty(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def add_scaled(targets: list[Tensor], sources: list[Tensor], scale: Scale) -> None:
     """target ← target + scale·source."""
-    if isinstance(scale, Tensor):
+    if not isinstance(scale, Tensor):
+        if scale:
+            torch._foreach_add_(targets, sources, alpha=scale)
+        return
+    # CUDA launches a kernel for each tensor that meets a single number, so small ones get copies.
+    may_copy = not scale.is_cpu and scale.dtype == targets[0].dtype
+    sizes = tuple(t.numel() if may_copy and t.numel() < _LARGE else 0 for t in targets)
+    if small := list(compress(targets, sizes)):
+        copies = scale.repeat_interleave(integers(sizes, scale.device), output_size=sum(sizes))
+        torch._foreach_addcmul_(small, list(compress(sources, sizes)), unflatten(copies, small))
+    if not all(sizes):
         # With a dimension, a float32 scale promotes the product. Without one it would be rounded
         # to the tensor's dtype, where 1e5 is infinite in float16 and 1e-8 is zero.
-        torch._foreach_addcmul_(torch.atleast_1d(targets), sources, scale.split(1))
-    elif scale:
-        torch._foreach_add_(targets, sources, alpha=scale)
+        lists = torch.atleast_1d(targets), sources, scale.split(1)
+        torch._foreach_addcmul_(*(list(compress(each, map(not_, sizes))) for each in lists))
+
+
+@lru_cache(maxsize=256)
+def integers(values: tuple[int, ...], device: torch.device) -> Tensor:
+    """Cached, because the host has to wait for each copy to a GPU."""
+    return torch.tensor(values, device=device)
 
 
 def momentum_update(

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from sparkopt.optim.kernels import integers
 from sparkopt.optim.precision import parameters_of
 
 Group = dict[str, Any]
@@ -73,13 +73,7 @@ class Bucket(Generic[Options]):
         first, stop = self.layers[0], self.layers[0] + len(self.layers)
         if self.layers == list(range(first, stop)):
             return slice(first, stop)
-        return _indices(tuple(self.layers), table.device)
-
-
-@lru_cache(maxsize=256)
-def _indices(layers: tuple[int, ...], device: torch.device) -> Tensor:
-    """Cached, because the host has to wait for each copy to a GPU."""
-    return torch.tensor(layers, device=device)
+        return integers(tuple(self.layers), table.device)
 
 
 class LayerwiseOptimizer(Optimizer):

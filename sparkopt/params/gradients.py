@@ -1,7 +1,7 @@
 """Gradients by parameter, dense or sparse: scaling them, and finding those that are not finite."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -29,11 +29,17 @@ def peaks(gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: grad.abs().max() for name, grad in values_of(gradients).items() if grad.numel()}
 
 
-def finite_probes(gradients: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
-    """A scalar for each, which is finite if the gradient is. A GPU finds them in one launch."""
-    if gradients[0].is_cpu or any(grad.dtype != dtype or not grad.numel() for grad in gradients):
-        return [grad.sum(dtype=dtype) for grad in gradients]
-    return torch._foreach_norm(gradients, 1)
+def write_probes(values: Mapping[str, Tensor], names: Collection[str], out: Tensor) -> None:
+    """A number for each name, which is finite if its gradient is. A GPU takes two launches."""
+    gradients: Sequence[Tensor] = list(values.values())
+    if out.is_cpu or not all(grad.dtype != torch.float16 and grad.numel() for grad in gradients):
+        gradients = [grad.sum(dtype=out.dtype) for grad in gradients]
+    elif gradients:
+        gradients = torch._foreach_norm(list(gradients), 1)
+    probes = dict(zip(values, gradients, strict=True))
+    if len(probes) < len(names):
+        probes = dict.fromkeys(names, out.new_zeros(())) | probes
+    torch.stack([probes[name] for name in names], out=out)
 
 
 def check_finite(step: int, loss: float, probes: Mapping[str, Tensor | float]) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sparkopt.comm.collectives import AllGather, AllReduce, AllReduces, ShardResults
+from sparkopt.comm.collectives import AllGather, AllReduce, AllReduces, Scattered, ShardResults
 from sparkopt.comm.compression import Encoded, add_term
 from sparkopt.compat.torch_internals import skip_capture_checks
 from sparkopt.optim.kernels import CPU_HAS_FUSED_STEPS, largest_magnitudes
@@ -89,18 +89,19 @@ class Shard:
             if name in states:
                 entries[parameter] = on_device(self.device, states[name], self._groups[name])
 
-    def receive(self, results: ShardResults) -> tuple[Gradients, list[Tensor], Tensor]:
+    def receive(self, results: ShardResults) -> tuple[Gradients, list[Tensor], Scattered]:
         """The sums of what `ParameterStore.reduce_scatter` sent to this shard.
 
-        It gives the gradients, the same memory as a few long vectors, and the tail.
+        It gives the gradients, the same memory as a few long vectors, and the sums with their tail.
         """
-        dense, tail = results.reduce_scatter()
-        vectors = [piece for vector in dense for piece in vector.split(_LONGEST_OPERAND)]
+        sums = results.reduce_scatter()
+        gradients = self.by_parameter(sums.slices)
+        vectors = [piece for vector in sums.slices for piece in vector.split(_LONGEST_OPERAND)]
         if not self.plan.layout.tables:
-            return self.by_parameter(dense), vectors, tail
+            return gradients, vectors, sums
         tables = sparse.receive_rows(results, self.plan, self.rank, like=self._dense[0])
         held = {name: rows for name, rows in tables.items() if name in self.parameters}
-        return self.by_parameter(dense) | held, [*vectors, *values_of(tables).values()], tail
+        return gradients | held, [*vectors, *values_of(tables).values()], sums
 
     def by_parameter(self, dense: Sequence[Tensor]) -> Gradients:
         """Views of one vector for each bucket. They are kept, since the same buffer comes again."""

@@ -4,7 +4,7 @@ This one is flat: a worker holds all the weights in one vector, and all the grad
 `params.sparse` extends it to embeddings whose gradients are sent by row.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
@@ -19,6 +19,7 @@ from sparkopt.params.lookups import Lookups
 from sparkopt.params.plan import Plan
 
 LARGE_GRADIENT = 1 << 16  # values; for a smaller one a hook costs more than it saves
+_LARGE_ON_A_GPU = 1 << 22  # smaller ones are copied together, in one launch
 _FEWEST_RELEASED = 128 << 20  # bytes
 
 
@@ -31,6 +32,7 @@ class ParameterStore:
         parameters: The model's trained parameters, by name, in the order of the layout.
         outgoing: Each dense parameter's part of the vector that `reduce_scatter` sends.
         tail: The rest of that vector, in which the caller sends numbers of its own.
+        tail_on_host: Where the vector is on a GPU and the workers are connected, a second tail.
         overlap: An engine that sends gradients during the backward pass sets this. It is entered
             around the last such pass of a step, and adds what it sends to `already_sent`.
     """
@@ -58,6 +60,7 @@ class ParameterStore:
 
         self._lookups = Lookups(model.modules() if plan.synchronous and self.weights.is_cpu else ())
         self._buffer = self.tail = self.weights.new_empty(0, dtype=layout.exchange_dtype)
+        self.tail_on_host: Tensor | None = None
         self.outgoing: dict[str, Tensor] = {}
         self.overlap: Callable[[], AbstractContextManager[None]] | None = None
         self.already_sent: set[str] = set()
@@ -90,15 +93,17 @@ class ParameterStore:
         for parameter in self.parameters.values():
             parameter.grad = None
 
-    def prepare_reduce_scatter(self, tail_length: int) -> None:
+    def prepare_reduce_scatter(self, tail_length: int, length_on_host: int) -> None:
         """Call it before the backward pass, which writes large gradients straight to `outgoing`."""
         size = self._plan.layout.dense_size
         self._vector = self.buffer(size + tail_length)
         self.tail = self._vector[size:]
+        if self._plan.connected and not self.tail.is_cpu:
+            self.tail_on_host = torch.zeros(length_on_host, dtype=self.tail.dtype, device="cpu")
         if not (self._has_hooks or self.overlap):
             self._has_hooks = True
             for name, place in self.outgoing.items():
-                if place.numel() >= LARGE_GRADIENT:
+                if place.numel() >= (LARGE_GRADIENT if place.is_cpu else _LARGE_ON_A_GPU):
                     hook = partial(_move_gradient, self.outgoing, name)
                     self.parameters[name].register_post_accumulate_grad_hook(hook)
 
@@ -119,10 +124,21 @@ class ParameterStore:
 
     def reduce_scatter(self) -> Collectives:
         """Send the gradients and the `tail` to the shards, which get them by `Shard.receive`."""
-        for name in self.outgoing.keys() - self.already_sent:
-            write_gradient(self.parameters[name].grad, self.outgoing[name])
+        self.write_gradients(self.outgoing.keys() - self.already_sent)
         self.already_sent.clear()
-        yield ReduceScatter(self._vector)
+        yield ReduceScatter(self._vector, self.tail_on_host)
+
+    def write_gradients(self, names: Iterable[str]) -> None:
+        """To their places in `outgoing`."""
+        together = []
+        for name in names:
+            gradient, place = self.parameters[name].grad, self.outgoing[name]
+            if place.is_cpu or gradient is None or gradient is place or gradient.is_sparse:
+                write_gradient(gradient, place)
+            else:
+                together.append((place, gradient))
+        if together:
+            copy_each(together)
 
     def buffer(self, length: int) -> Tensor:
         """Memory for a vector to send, which is kept from one round to the next."""

@@ -6,10 +6,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 
-from benchmarks.gpu import agreement
-from benchmarks.gpu.runs import BLOCK, LOOPBACK, RECIPES, alone, join
+from benchmarks.gpu import agreement, operators, speed
+from benchmarks.gpu.runs import BLOCK, LOOPBACK, RECIPES, Run, alone, join
 from sparkopt.engines.barrier.control import listen
+from sparkopt.errors import NonFiniteError
 from tests.devices import simulated
 
 FACTORS = 8  # torch itself waits in the decomposition of each
@@ -64,25 +67,77 @@ def test_mixed_precision_is_near_full_precision_and_not_equal(device, name, prec
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_the_host_waits_once_a_step_or_a_block(device, count_waits, name):
-    expected = {
-        "AdamW, clipped": BLOCK + 1,  # the span's norms are read together at its end
-        "K-FAC": BLOCK + 4 + FACTORS,
-        "BMUF": 1,
-        "BMUF + SGD": 1,
-    }
-    assert agreement.steady_waits(RECIPES[name], device, count_waits) == expected.get(name, BLOCK)
+def test_the_host_waits_only_at_the_end_of_a_span_or_a_block(device, count_waits, name):
+    expected = 1 + 4 + FACTORS if name == "K-FAC" else 1
+    assert agreement.steady_waits(RECIPES[name], device, count_waits) == expected
+
+
+@pytest.mark.parametrize("name", ["SGD", "BMUF"])
+@pytest.mark.parametrize(("precision", "expected"), [("bf16", 1), ("fp16", BLOCK + 1)])
+def test_each_step_waits_for_the_loss_scale(device, count_waits, name, precision, expected):
+    recipe = replace(RECIPES[name], precision=precision)
+    assert agreement.steady_waits(recipe, device, count_waits) == expected
+
+
+@pytest.mark.parametrize("name", operators.JOBS)
+def test_a_step_has_few_more_operators_than_a_plain_loops(device, name):
+    job = operators.JOBS[name]
+    plain = operators.in_a_plain_step(job, device)
+    assert operators.in_our_step(job, device, operators.adamw) <= plain + 15
+    assert operators.in_our_step(job, device, speed.OURS["LARS"]) <= plain + 30
+
+
+def written_to(how):
+    def loss(output, target):
+        how(target)[:20] = -100
+        return F.cross_entropy(output, target)
+
+    return loss
 
 
 @pytest.mark.parametrize(
-    ("name", "precision", "expected"),
+    ("loss", "waits"),
     [
-        ("SGD", "bf16", BLOCK),
-        ("SGD", "fp16", BLOCK),
-        ("BMUF", "bf16", 1),
-        ("BMUF", "fp16", BLOCK + 1),
+        (lambda output, target: F.cross_entropy(output, target, ignore_index=1), 0),
+        (lambda output, target: F.cross_entropy(output[9::2], target[9::2], ignore_index=1), 0),
+        (lambda output, target: F.cross_entropy(output, target - 1, ignore_index=-1), 1),
+        (lambda output, target: F.cross_entropy(output, target * 0, ignore_index=0), 1),
+        (written_to(lambda target: target), 1),
+        (written_to(lambda target: target.data), 1),
     ],
+    ids=["ignored", "a view", "computed", "none counted", "written", "written through data"],
 )
-def test_only_local_steps_wait_for_the_loss_scale(device, count_waits, name, precision, expected):
-    recipe = replace(RECIPES[name], precision=precision)
-    assert agreement.steady_waits(recipe, device, count_waits) == expected
+def test_the_host_counts_the_targets_that_it_uploaded_unless_they_changed(
+    device, count_waits, loss, waits
+):
+    def trained(where):
+        with alone(where) as group:
+            run = agreement.start(recipe, group)
+            return torch.tensor([figures[:2] for figures in run.take(3)]), run.weights
+
+    recipe = replace(RECIPES["SGD"], loss=loss)
+    torch.testing.assert_close(*map(trained, (device, torch.device("cpu"))))
+    assert agreement.steady_waits(recipe, device, count_waits) == 1 + waits * BLOCK
+
+
+class Failing(nn.Linear):
+    """In its third pass it gives the bias an infinite gradient, or makes the loss NaN."""
+
+    def __init__(self, spoils_loss):
+        super().__init__(4, 3)
+        self.spoils_loss = spoils_loss
+        self.register_buffer("passes", torch.zeros(()))
+
+    def forward(self, rows):
+        distance = self.passes.add_(1).sub(3).abs()
+        spoilt = distance / distance if self.spoils_loss else (self.bias * 0 + distance).sqrt()
+        return super().forward(rows) + spoilt
+
+
+@pytest.mark.parametrize(
+    ("spoils_loss", "fault"), [(True, "the loss is nan"), (False, "the gradient of 'bias'")]
+)
+def test_the_first_bad_step_of_a_span_is_named(device, spoils_loss, fault):
+    rows = torch.randn(8, 4), torch.randint(3, (8,))
+    with alone(device) as group, pytest.raises(NonFiniteError, match=f"At step 3 {fault}"):
+        Run(Failing(spoils_loss), RECIPES["SGD"], rows, group).take(6)

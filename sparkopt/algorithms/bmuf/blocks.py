@@ -18,9 +18,10 @@ from sparkopt.comm.collectives import (
     ReduceToDriver,
     run_phase,
 )
+from sparkopt.devices.transfers import to_host
 from sparkopt.model.totals import LossSum, Totals
 from sparkopt.optim.blocks import BlockFilter
-from sparkopt.params.gradients import check_finite, finite_probes, peaks, scale, values_of
+from sparkopt.params.gradients import check_finite, peaks, scale, values_of, write_probes
 from sparkopt.params.plan import Plan, Step
 from sparkopt.params.shard import Shard
 from sparkopt.params.state import ParameterStates
@@ -63,7 +64,7 @@ class Block(Round[Report]):
 
             # Each worker sends its term of a mean that is weighted by rows, and then its log.
             share = float(rank == 0) if self.warm_up else rows / sum(b.rows for b in batches)
-            lengths = [layout.size, replica.totals_length, log.numel()]
+            lengths = [layout.size, replica.totals_lengths[0], log.numel()]
             weights, totals, entries = (vector := store.buffer(sum(lengths))).split(lengths)
             self.write_weights(worker, out=weights).mul_(share)
             entries.copy_(log.view(-1))
@@ -74,9 +75,10 @@ class Block(Round[Report]):
 
         def conclude(model: FilteredModel, results: DriverResults) -> Report:
             mean, (rest, state_totals) = self.receive(plan, model, results)
+            rest, probe = to_host((rest, mean.sum()))  # the block's one wait for a GPU
             tail, log = rest.tensor_split([len(rest) - math.prod(log_shape)])
-            totals = Totals(tail, plan, log.view(log_shape), mean.sum())
-            figures = [] if totals.is_void else _checked_figures(plan, steps, mean, *totals.others)
+            totals, log = Totals(plan, tail), log.view(log_shape)
+            figures = [] if totals.is_void else _checked_figures(plan, steps, mean, log, probe)
             self.move(model, mean)
             layout.round(model.weights)
             model.state_totals = state_totals or {}
@@ -127,9 +129,7 @@ def _local_step(
     if shard.plan.scales_loss:  # where overflow is routine, and the host must know of it
         overflowed = bool((yield from shard.overflows(values.values())))
     elif values:
-        probes = dict(zip(values, finite_probes(list(values.values()), entry.dtype), strict=True))
-        absent = entry.new_zeros(())
-        torch.stack([probes.get(name, absent) for name in store.parameters], out=entry[_FIGURES:])
+        write_probes(values, store.parameters, out=entry[_FIGURES:])
     yield from shard.update(gradients, step, overflowed)
     if shard.grad_norm is not None:
         entry[2] = shard.grad_norm * (loss.rows / step.batch.rows)

@@ -166,7 +166,7 @@ class PreconditionedStep(SynchronousStep):
         route = algorithm.routes.of_factor
         if options.skips("CommunicateFactor"):
             terms = {key: term for key, term in terms.items() if worker.rank in route(key)}
-        count = Totals.count_in(replica.store.tail).clone()
+        count = Totals.count_in(replica.store).clone()
         yield ReduceByKey("factors", terms | {_COUNT: count}, route)
 
     def _refresh(self, shard: _CurvatureShard, results: ShardResults) -> Collectives:

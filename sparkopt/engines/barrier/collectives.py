@@ -20,6 +20,7 @@ from sparkopt.comm.collectives import (
     ReduceCompressed,
     ReduceScatter,
     ReduceToDriver,
+    Scattered,
     evenly,
 )
 from sparkopt.comm.compression import Codec
@@ -84,8 +85,8 @@ class GroupCollectives:
         return self._group.sums_and_maxima(statistics) if self._plan.sharded else statistics
 
     @_timed
-    def reduce_scatter(self) -> tuple[Sequence[Tensor], Tensor]:
-        (vector,), plan, overlap = self._latest(ReduceScatter), self._plan, self._overlap
+    def reduce_scatter(self) -> Scattered:
+        (vector, on_host), plan, overlap = self._latest(ReduceScatter), self._plan, self._overlap
         tail = vector[plan.layout.dense_size :]
         if len(self._cuts) == 1 and plan.codec is None:  # one exchange, with the tail
             self._sum(vector, self._cuts[0])
@@ -98,7 +99,9 @@ class GroupCollectives:
             if overlap is not None and self._group.anyone(overlap.is_stale):
                 overlap.copy_again()
                 self._sum_first(len(self._cuts), vector)
-        return [vector[where] for where in self._slices], tail
+        if on_host is not None:
+            self._group.all_reduce_on_host(on_host)
+        return Scattered([vector[where] for where in self._slices], tail, on_host)
 
     @_timed
     def reduce_by_key(self, topic: str) -> Keyed:

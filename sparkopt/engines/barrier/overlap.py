@@ -48,8 +48,7 @@ class Overlap:
     def copy_again(self) -> None:
         """Put this worker's gradients back in the outgoing vector, in place of their sums."""
         self.is_stale = False
-        for name in self._names:
-            write_gradient(self._store.parameters[name].grad, self._store.outgoing[name])
+        self._store.write_gradients(self._names)
 
     @contextmanager
     def _last_backward_pass(self) -> Iterator[None]:
@@ -84,9 +83,9 @@ class Overlap:
         return all(self._arrived[name] >= self._expected[name] for name in names)
 
     def _send_bucket(self, bucket: slice, names: list[str]) -> None:
+        self._store.write_gradients(names)
         for name in names:
             gradient = self._store.parameters[name].grad
-            write_gradient(gradient, self._store.outgoing[name])
             self._copied[name] = gradient, 0 if gradient is None else version_of(gradient)
         if not self._warm_up_steps:
             self._store.already_sent.update(names)

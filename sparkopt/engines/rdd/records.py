@@ -12,14 +12,13 @@ from functools import reduce
 from itertools import chain
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from sparkopt.comm import wire
 from sparkopt.comm.collectives import (
     Collective,
     Keyed,
     ReduceByKey,
     ReduceScatter,
+    Scattered,
     add_by_key,
 )
 from sparkopt.comm.compression import add_term, sendable
@@ -117,13 +116,13 @@ class ShuffleResults:
     def for_driver(self) -> Sums:
         return reduce(Sums.add, self.take(Sums), Sums())
 
-    def reduce_scatter(self) -> tuple[Sequence[Tensor], Tensor]:
+    def reduce_scatter(self) -> Scattered:
         with self._timings.of("exchange"):
             by_slice: Iterable[Any] = zip(*self.take(ReduceScatter), strict=True)
             *slices, tail = (
                 reduce(add_term, rest, add_term(None, first)) for first, *rest in by_slice
             )
-            return slices, tail
+            return Scattered(slices, tail)
 
     def reduce_by_key(self, topic: str) -> Keyed:
         with self._timings.of("exchange"):

@@ -13,15 +13,23 @@ from typing import Any
 
 from torch import Tensor
 
+from sparkopt.devices.transfers import upload
 from sparkopt.errors import WorkerError
 from sparkopt.model.changes.attributes import Attributes
 from sparkopt.model.changes.backups import Backups
 from sparkopt.model.changes.fingerprints import Fingerprint, moved_late_error, stamp
 from sparkopt.model.changes.snapshots import LONG, Snapshot, items_of
 from sparkopt.model.changes.values import described
-from sparkopt.model.global_model import GlobalModel, drift_origin, flat_values, is_beside_attribute
+from sparkopt.model.global_model import (
+    GlobalModel,
+    by_kind,
+    drift_origin,
+    flat_values,
+    is_beside_attribute,
+    length_of,
+)
 from sparkopt.model.named_state import NamedState, detached, is_plain, same
-from sparkopt.model.totals import UNSHARED, SideEffects
+from sparkopt.model.totals import UNSHARED, Drift, SideEffects
 from sparkopt.params.state import ATTRIBUTE
 
 _FIRST_ROUNDS = 3  # in which everything is compared by value
@@ -44,8 +52,9 @@ class ChangeTracker:
         self._compare_at = 0.0
 
     @property
-    def drift_length(self) -> int:
-        return sum(buffer.numel() for buffer in self._model.buffers.values())
+    def drift_lengths(self) -> list[int]:
+        """Of the two parts of a `Drift`."""
+        return list(map(length_of, by_kind(self._model.buffers.values())))
 
     def can_load(self, model: GlobalModel) -> bool:
         """False if something has moved here whose earlier value `model` does not have."""
@@ -80,13 +89,13 @@ class ChangeTracker:
             self._buffer_types: list[type] = []
             self.accept_watched()
 
-    def drift(self, side_effects: SideEffects, ends_epoch: bool) -> Tensor | None:
+    def drift(self, side_effects: SideEffects, ends_epoch: bool) -> Drift:
         """This worker's term of the buffers' mean drift. Other changes go into `side_effects`."""
         self._rounds += 1
         if self._rounds == _FIRST_ROUNDS:
             self._backups.free_if_large()
         if not side_effects.share:
-            return None
+            return Drift()
         attributes, is_early = self._attributes, self._rounds <= _FIRST_ROUNDS
         attributes.sent = []
         if is_early or ends_epoch or attributes.active or not self._quick_check.passes():
@@ -122,18 +131,15 @@ class ChangeTracker:
         self._watched = {name: Fingerprint.of(tensor) for name, tensor in self._unshared().items()}
         self._attributes.check_caches()
 
-    def _drift_of_buffers(self, side_effects: SideEffects) -> Tensor | None:
-        if not self._model.buffers:
-            return None
-        before, now = self._model.buffers, []
-        for name, agreed in before.items():
+    def _drift_of_buffers(self, side_effects: SideEffects) -> Drift:
+        counters, floats = list[tuple[Tensor, Tensor]](), list[tuple[Tensor, Tensor]]()
+        for name, agreed in self._model.buffers.items():
             value = self._state.get(name)
             if value is None or value.shape != agreed.shape:
                 self._report(name, value, agreed, side_effects)
                 value = agreed
-            now.append(value)
-        values = flat_values(now)
-        return values.sub_(drift_origin(before.values()).to(values.device)).mul_(side_effects.share)
+            (floats if agreed.is_floating_point() else counters).append((value, agreed))
+        return Drift(_drift(counters, side_effects.share), _drift(floats, side_effects.share))
 
     def _report(self, name: str, value: Any, agreed: Any, side_effects: SideEffects) -> None:
         """Send a new value, unless it is one that the workers cannot agree on."""
@@ -208,6 +214,15 @@ class QuickCheck:
             and all(map(operator.is_, chain.from_iterable(self._views), self._items))
             and not any(snapshot.is_written(by_value=False) for snapshot in self._numeric)
         )
+
+
+def _drift(pairs: list[tuple[Tensor, Tensor]], share: float) -> Tensor | None:
+    """Each pair has a buffer's value, and the one that the round began with."""
+    if not pairs:
+        return None
+    now, before = map(list, zip(*pairs, strict=True))
+    values = flat_values(now)
+    return values.sub_(upload(drift_origin(before), values.device)).mul_(share)
 
 
 def _not_plain_error(name: str) -> WorkerError:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from sparkopt.compat.torch_internals import gradient_hooks, version_of
 from sparkopt.data.tensors import Batch
+from sparkopt.devices.transfers import from_source
 from sparkopt.errors import WorkerError
 from sparkopt.params.plan import LossNeeds
 
@@ -68,6 +69,7 @@ class Term(NamedTuple):
         if self.is_over_targets:
             ignored = self.options.get("ignore_index")
             ignored = -100 if ignored is None else ignored
+            target = from_source(target) if weights is None else target  # so that no GPU is asked
             if weights is None and target.is_cpu and target.dim() == 1 and len(target) <= 1024:
                 return len(target) - target.tolist().count(ignored)  # faster than any operator
             kept = target != ignored

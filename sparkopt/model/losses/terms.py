@@ -14,9 +14,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from sparkopt.compat.torch_internals import version_of
+from sparkopt.devices.transfers import forget_source
 from sparkopt.model.losses.measured import Called, Measure, Term, call_unwatched
 
 REDUCTIONS = {torch.sum: "sum", Tensor.sum: "sum", torch.mean: "mean", Tensor.mean: "mean"}
+_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _NOT_THE_USERS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
 
@@ -42,6 +44,8 @@ class Terms(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self._in_model:
             self.path.append(func)
+        if func == _GET_DATA:
+            forget_source(args[0])
         if kwargs and "reduction" in kwargs:
             result, reduction = func(*args, **kwargs), _reduction_of_loss(func, kwargs)
         else:
