@@ -21,6 +21,7 @@ from benchmarks import (
     scoring,
     slow_link,
     survival,
+    tables,
     traffic,
 )
 from benchmarks.gpu.operators import device_operators
@@ -45,7 +46,7 @@ PARTS = {
         *(optimizers, kfac_race.time_to_accuracy, device_operators),
         *(limits.peak_memory, limits.first_step, limits.many_partitions),
         *(survival.large_state, survival.kills_on_rdd, survival.kills_on_barrier),
-        private_handles.public_api,
+        *(private_handles.public_api, tables.wide_table),
         *(traffic.bytes_moved, traffic.exchange_times, traffic.optimizer_state),
         *(real_models.text_steps, real_models.recommender_steps, real_models.table_tenfold),
         *(losses.loss_steps, checks.check_cost, scoring.predict_time, scoring.embedding_time),

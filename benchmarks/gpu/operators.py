@@ -66,7 +66,9 @@ def _report() -> None:
         for name, job in JOBS.items():
             plain = in_a_plain_step(job, device)
             ours = (in_our_step(job, device, make) for make in (adamw, speed.OURS["LARS"]))
-            print("{}, operators: plain {:.0f}, AdamW {:.0f}, LARS {:.0f}".format(name, plain, *ours))
+            print(
+                "{}, operators: plain {:.0f}, AdamW {:.0f}, LARS {:.0f}".format(name, plain, *ours)
+            )
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import difflib
 import unicodedata
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from sparkopt.errors import DataError
 
@@ -11,6 +12,7 @@ def tidy(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").split())
 
 
+@lru_cache(maxsize=1 << 15)  # since each of thousands of names may be compared with all the others
 def fold(name: str) -> str:
     """What two spellings of one name have in common."""
     return tidy(name).casefold()

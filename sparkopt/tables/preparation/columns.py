@@ -1,6 +1,7 @@
 """Sorts columns into kinds, and casts each kind to one type, whatever the file's format."""
 
 import math
+import sys
 from collections.abc import Iterable
 from typing import Literal
 
@@ -16,7 +17,8 @@ Kind = Literal["number", "category", "date", "array", "bytes", "raw"]
 _DAY = 86_400
 _CYCLES = {"year": 365.2425 * _DAY, "week": 7 * _DAY, "day": _DAY}
 
-Columns = dict[str, tuple[Column, T.DataType]]
+Columns = dict[str, tuple[str, T.DataType]]
+"""For each of the user's names, a plain one that can stand in SQL, and the type."""
 
 
 def quoted(name: str) -> Column:
@@ -30,25 +32,31 @@ def unused_name(stem: str, taken: Iterable[str]) -> str:
     return stem
 
 
-def flat_columns(frame: DataFrame) -> Columns:
-    """The frame's columns by name, with the fields of a struct as columns `struct.field`."""
+def flatten(frame: DataFrame) -> tuple[DataFrame, Columns]:
+    """`frame` under plain names, and then its structs' fields, as the columns `struct.field`."""
     columns: Columns = {}
+    fields: list[Column] = []
 
-    def add(name: str, column: Column, data_type: T.DataType) -> None:
-        if isinstance(data_type, T.StructType):
-            for field in data_type:
-                add(f"{name}.{field.name}", column[field.name], field.dataType)
+    def add(name: str, struct: Column, data_type: T.StructType) -> None:
+        for field in data_type:
+            if isinstance(field.dataType, T.StructType):
+                add(f"{name}.{field.name}", struct[field.name], field.dataType)
+            else:
+                columns[f"{name}.{field.name}"] = (alias := f"f{len(fields)}"), field.dataType
+                fields.append(struct[field.name].alias(alias))
+
+    for place, field in enumerate(frame.schema):
+        if isinstance(field.dataType, T.StructType):
+            add(field.name, F.col(f"c{place}"), field.dataType)
         else:
-            columns[name] = column, data_type
-
-    for field in frame.schema:
-        add(field.name, quoted(field.name), field.dataType)
-    return columns
+            columns[field.name] = f"c{place}", field.dataType
+    plain = frame.toDF(*(f"c{place}" for place in range(len(frame.schema))))
+    return plain.select("*", *fields) if fields else plain, columns
 
 
 def stacked(frame: DataFrame, columns: Iterable[str]) -> DataFrame:
     """A row with `position` and `value` for each cell, so that a query is one size at any width."""
-    return frame.selectExpr(f"posexplode(array({', '.join(columns)})) as (position, value)")
+    return frame.selectExpr(f"posexplode({sql.array(columns)}) as (position, value)")
 
 
 def kind_of(data_type: T.DataType) -> Kind | None:
@@ -77,15 +85,15 @@ def can_read_as(kind: Kind, data_type: T.DataType) -> bool:
     return natural == kind or (kind == "date" and isinstance(data_type, T.NullType))
 
 
-def canonical(column: Column, data_type: T.DataType, kind: Kind) -> Column:
-    """Numbers and dates as doubles, categories as text; null where the value is missing."""
+def canonical(value: str, data_type: T.DataType, kind: Kind) -> str:
+    """SQL for numbers and dates as doubles, and categories as text; null where it is missing."""
     if kind == "number":
-        return _as_number(column, data_type)
+        return _as_number(value, data_type)
     if kind == "category":
-        return _as_text(column, data_type)
+        return _as_text(value, data_type)
     if kind == "date":
-        return _as_seconds(column.cast("date") if isinstance(data_type, T.NullType) else column)
-    return column
+        return _as_seconds(f"date({value})" if isinstance(data_type, T.NullType) else value)
+    return value
 
 
 def date_parts(seconds: str) -> dict[str, str]:
@@ -108,25 +116,25 @@ def axis_lengths(column: Column, data_type: T.DataType) -> list[Column]:
     return [length, *axis_lengths(F.get(column, 0), data_type.elementType)]
 
 
-def _as_number(column: Column, data_type: T.DataType) -> Column:
+def _as_number(value: str, data_type: T.DataType) -> str:
     if isinstance(data_type, T.FloatType):
-        column = column.cast("string")  # so that 39.1 is the double 39.1, as it is in a CSV
-    number = column.cast("double")
+        value = f"string({value})"  # so that 39.1 is the double 39.1, as it is in a CSV
+    number = value if isinstance(data_type, T.DoubleType) else f"double({value})"
     if isinstance(data_type, T.FloatType | T.DoubleType):
-        return F.when(F.abs(number) < math.inf, number)  # Spark sorts NaN above infinity
+        largest = sql.double(sys.float_info.max)  # Spark sorts NaN above infinity
+        return f"if(abs({number}) <= {largest}, {number}, null)"
     return number
 
 
-def _as_text(column: Column, data_type: T.DataType) -> Column:
+def _as_text(value: str, data_type: T.DataType) -> str:
     if isinstance(data_type, T.FractionalType):  # 3.0 and 3 are one category
-        number = _as_number(column, data_type)
-        is_whole = (F.abs(number) < 2**53) & (number == F.rint(number))
-        return F.when(is_whole, number.cast("long").cast("string")).otherwise(number.cast("string"))
-    text = column.cast("string")
-    return F.when(F.trim(text) != "", text)
+        number = _as_number(value, data_type)
+        is_whole = f"abs({number}) < {sql.double(2**53)} and {number} = rint({number})"
+        return f"if({is_whole}, string(bigint({number})), string({number}))"
+    return f"if(trim(string({value})) <> '', string({value}), null)"
 
 
-def _as_seconds(moment: Column) -> Column:
+def _as_seconds(moment: str) -> str:
     """Seconds since 1970 on the clock of the session's time zone."""
-    days = F.datediff(moment, F.lit("1970-01-01")).cast("double")
-    return days * _DAY + F.hour(moment) * 3600 + F.minute(moment) * 60 + F.second(moment)
+    days = f"double(datediff({moment}, '1970-01-01'))"
+    return f"({days} * {_DAY} + hour({moment}) * 3600 + minute({moment}) * 60 + second({moment}))"

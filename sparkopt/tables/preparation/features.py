@@ -40,7 +40,7 @@ class Candidate:
 
     name: str
     kind: Kind
-    alias: str  # a plain name to work under: Spark ML cannot take dots or backticks
+    alias: str  # a plain name to work under, or for a number or a date an element, as in x0[5]
     explicit: bool  # named in the config, so kept even if constant or like an identifier
     missing: int = 0
 
@@ -111,10 +111,18 @@ def find_candidates(
         elif kind == "bytes" and not (has_transform and len(names) == 1):
             unusable[name] = "binary"
         else:
-            candidates.append(Candidate(name, kind, f"x{len(candidates)}", name in explicit))
+            candidates.append(Candidate(name, kind, _alias(kind, candidates), name in explicit))
     if unusable:
         raise DataError(_explain_unusable(unusable))
     return candidates
+
+
+def _alias(kind: Kind, before: list[Candidate]) -> str:
+    """Adjacent numbers and dates share an array, so that the rows have few columns."""
+    if kind not in ("number", "date"):
+        return f"x{len(before)}"
+    array, _, index = (before[-1].alias if before else "").rstrip("]").partition("[")
+    return f"{array}[{int(index) + 1}]" if index else f"x{len(before)}[0]"
 
 
 def select(
@@ -283,8 +291,8 @@ def _fit_scalings(
     """The scaling of each part of each column, in one job."""
     if not aliases:
         return {}
-    units = ", ".join(sql.double(log_units[a]) if a in log_units else "null" for a in aliases)
-    parts = numeric_parts("value", kind, f"array({units})[position]" if log_units else None)
+    units = sql.doubles(log_units.get(alias, 1) for alias in aliases)
+    parts = numeric_parts("value", kind, f"{units}[position]" if log_units else None)
     # An approximate median would depend on the order of the rows.
     filling = {"mean": "avg({0})", "median": "percentile_disc(0.5) within group (order by {0})"}
     moments = "struct(count({0}) / count(*), avg({0}), var_pop({0}), " + filling[fill] + ")"

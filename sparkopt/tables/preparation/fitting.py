@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
@@ -15,7 +16,7 @@ from sparkopt.tables.preparation.columns import (
     Columns,
     axis_lengths,
     canonical,
-    flat_columns,
+    flatten,
     unused_name,
 )
 from sparkopt.tables.preparation.features import (
@@ -34,8 +35,9 @@ from sparkopt.tables.preparation.split import (
     mark_training,
     split_duplicates,
 )
-from sparkopt.tables.preparation.table import IS_MISSING, TablePreparation, read_column
+from sparkopt.tables.preparation.table import IS_MISSING, VECTOR, TablePreparation, read_column
 from sparkopt.tables.preparation.target import LABEL, LabelSummary, choose_target, summarize_label
+from sparkopt.tables.reading import sql
 
 _WEIGHT = "w"
 
@@ -55,17 +57,21 @@ class _Roles:
         """NullType if there is no label, or if it is passed to the model unchanged."""
         return self.columns[self.label][1] if self.label and self.encodes_label else T.NullType()
 
-    def select(self, frame: DataFrame) -> DataFrame:
-        """The columns in use, in canonical form and under plain names."""
-        columns = flat_columns(frame)
-        values = [read_column(columns, c.name, c.kind).alias(c.alias) for c in self.candidates]
-        label = F.lit(True)  # with no label column, no row is left out for the lack of one
+    def select(self, flat: DataFrame, columns: Columns) -> DataFrame:
+        """The columns in use, in canonical form and under their aliases."""
+        values = []
+        for name, run in groupby(self.candidates, lambda c: c.alias.partition("[")[0]):
+            cells = {c.alias: read_column(columns, c.name, c.kind) for c in run}
+            # Spark interprets what `transform` is given, and so spares compiling each cell.
+            value = cells.get(name) or f"transform({sql.array(cells.values())}, x -> x)"
+            values.append(f"{value} as {name}")
+        label = "true"  # with no label column, no row is left out for the lack of one
         if self.label:
             label = read_column(columns, self.label, "category" if self.encodes_label else "raw")
-        values.append(label.alias(LABEL))
+        values.append(f"{label} as {LABEL}")
         if self.weight:
-            values.append(read_column(columns, self.weight, "number").alias(_WEIGHT))
-        return frame.select(*values)
+            values.append(f"{read_column(columns, self.weight, 'number')} as {_WEIGHT}")
+        return flat.selectExpr(*values)
 
 
 @dataclass(frozen=True)
@@ -94,9 +100,10 @@ def prepare_table(
     Without `validation`, a share of `frame` is split off. The rows may be cached, so use the
     examples before the block ends.
     """
-    roles = _assign_roles(frame, data, has_transform)
-    held_out = None if validation is None else roles.select(validation)
-    rows = mark_training(roles.select(frame), held_out, data, seed)
+    flat, columns = flatten(frame)
+    roles = _assign_roles(columns, data, has_transform)
+    held_out = None if validation is None else roles.select(*flatten(validation))
+    rows = mark_training(roles.select(flat, columns), held_out, data, seed)
     # Arrays alone need no statistics, so they are read too seldom to be worth caching.
     has_statistics = any(c.kind not in ("array", "bytes", "raw") for c in roles.candidates)
     with cached(rows, may_cache and has_statistics):
@@ -112,8 +119,7 @@ def prepare_table(
         yield preparation, examples
 
 
-def _assign_roles(frame: DataFrame, data: DataConfig, has_transform: bool) -> _Roles:
-    columns = flat_columns(frame)
+def _assign_roles(columns: Columns, data: DataConfig, has_transform: bool) -> _Roles:
     label = find_label(columns, data)
     weight = match_column(data.weight, list(columns)) if data.weight else None
     if weight and weight == label:
@@ -147,7 +153,7 @@ def _fit(
     if empty := [c.name for c in roles.candidates if not all(totals.shapes.get(c.alias, ()))]:
         raise DataError(f"column {empty[0]!r} is empty in most rows: add it to data.exclude")
     kept, left_out = select(rows.where(IS_TRAINING), totals.training_rows, roles.candidates, data)
-    rows = _retype(rows, kept)
+    rows, kept = _retype(rows, kept)
     features, target = fit_statistics(rows.where(IS_TRAINING), kept, totals.shapes, target, data)
     preparation = TablePreparation(features, target, data.match_spellings)
     _check_width(preparation, data)
@@ -185,12 +191,14 @@ def _totals(rows: DataFrame, roles: _Roles) -> _Totals:
     return _Totals(count, distinct, training, LabelSummary(**label.asDict()), by_alias)
 
 
-def _retype(rows: DataFrame, kept: list[Candidate]) -> DataFrame:
+def _retype(rows: DataFrame, kept: list[Candidate]) -> tuple[DataFrame, list[Candidate]]:
     """Numbers that turned out to be codes become text, like any other category."""
-    codes = [c.alias for c in kept if c.kind == "category"]
-    return rows.withColumns(
-        {alias: canonical(F.col(alias), rows.schema[alias].dataType, "category") for alias in codes}
-    )
+    are_codes = (c.alias for c in kept if c.kind == "category" and "[" in c.alias)
+    codes = {alias: f"code{number}" for number, alias in enumerate(are_codes)}
+    texts = (f"{canonical(old, T.DoubleType(), 'category')} as {new}" for old, new in codes.items())
+    return rows.selectExpr("*", *texts), [
+        replace(c, alias=codes.get(c.alias, c.alias)) for c in kept
+    ]
 
 
 def _check_width(preparation: TablePreparation, data: DataConfig) -> None:
@@ -207,17 +215,14 @@ def _encode(
     rows: DataFrame, preparation: TablePreparation, kept: list[Candidate], roles: _Roles
 ) -> tuple[DataFrame, DataFrame, list[str]]:
     """The training rows, the validation rows and their input columns, under the user's names."""
-    by_alias = tuple(
-        replace(f, name=c.alias) for f, c in zip(preparation.features, kept, strict=True)
-    )
     if preparation.target:
         rows = preparation.target.encode(rows)
-    rows, aliases = replace(preparation, features=by_alias).encode(
-        rows, [F.col(c.alias) for c in kept]
-    )
-    names = {candidate.alias: candidate.name for candidate in kept}
-    inputs = [names.get(alias) or unused_name("features", roles.columns) for alias in aliases]
-    renamed = dict(zip(aliases, inputs, strict=True))
+    pairs = zip(kept, preparation.features, strict=True)
+    renamed = {c.alias: c.name for c, feature in pairs if feature.passes_through}
+    if preparation.has_vector:
+        rows = preparation.add_vector(rows, [candidate.alias for candidate in kept])
+        renamed = {VECTOR: unused_name("features", roles.columns)} | renamed
+    inputs = list(renamed.values())
     if roles.label:
         renamed[LABEL] = roles.label
     if roles.weight:

@@ -3,9 +3,11 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
+from itertools import groupby
 
 from pyspark.ml.feature import OneHotEncoder, StringIndexerModel, VectorAssembler
+from pyspark.ml.functions import array_to_vector
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
@@ -18,8 +20,7 @@ from sparkopt.tables.preparation.columns import (
     can_read_as,
     canonical,
     date_parts,
-    flat_columns,
-    quoted,
+    flatten,
     unused_name,
 )
 from sparkopt.tables.preparation.target import Target, normalized
@@ -27,6 +28,7 @@ from sparkopt.tables.reading import sql
 
 MISSING_CATEGORY = "(missing)"
 LOG, IS_MISSING = "log", "is_missing"  # parts of a number
+VECTOR = "vector"
 _NAMED_VALUES = 5
 _FEW_COLUMNS = 6
 _NO_LABEL = " "  # a blank value is missing, so this padding matches no category
@@ -39,10 +41,6 @@ class Scaling:
     fill: float
     mean: float = 0.0
     scale: float = 1.0
-
-    def apply(self, value: str) -> str:
-        fill, mean, scale = map(sql.double, (self.fill, self.mean, self.scale))
-        return f"(coalesce({value}, {fill}) - {mean}) / {scale}"
 
 
 @dataclass(frozen=True)
@@ -100,65 +98,76 @@ class TablePreparation:
         """Whether the model gets the columns as they are, each on its own."""
         return self.features[0].kind == "raw"
 
+    @property
+    def has_vector(self) -> bool:
+        """Whether it has numbers, dates or categories, which are joined into one input."""
+        return not all(feature.passes_through for feature in self.features)
+
     def add_features(self, frame: DataFrame) -> tuple[DataFrame, list[str]]:
         """`frame` with the model's inputs among its columns, and their names."""
-        columns = flat_columns(frame)
+        flat, columns = flatten(frame)
         values = [read_column(columns, feature.name, feature.kind) for feature in self.features]
-        return self.encode(frame, values)
+        # An array stays under its own name, for Trainer's messages.
+        arrays = {f.name: v for f, v in zip(self.features, values, strict=True) if f.passes_through}
+        present = {name.casefold(): name for name in frame.columns}
+        added = {name: value for name, value in arrays.items() if name.casefold() not in present}
+        inputs = [present.get(name.casefold(), name) for name in arrays]
+        if self.has_vector:
+            vector = unused_name("features", [*frame.columns, *(f.name for f in self.features)])
+            flat, added[vector], inputs = self.add_vector(flat, values), VECTOR, [vector, *inputs]
+        kept = *flat.columns[: len(frame.columns)], *added.values()
+        return flat.selectExpr(*kept).toDF(*frame.columns, *added), inputs
 
     def describe_unseen(self, frame: DataFrame) -> list[str]:
         """Say which values of `frame` were no category in training, and what becomes of them."""
-        columns = flat_columns(frame)
         features = {f"x{n}": f for n, f in enumerate(self.features) if f.kind == "category"}
         if not features:
             return []
+        flat, columns = flatten(frame)
         values = [
-            _or_missing(read_column(columns, feature.name, "category")).alias(alias)
+            f"{_or_missing(read_column(columns, feature.name, 'category'))} as {alias}"
             for alias, feature in features.items()
         ]
-        indexed = _add_indices(frame.select(*values), features, self.match_spellings)
+        indexed = _add_indices(flat.selectExpr(*values), features, self.match_spellings)
         return _describe_unseen(indexed, features)
 
-    def encode(self, frame: DataFrame, values: Sequence[Column]) -> tuple[DataFrame, list[str]]:
-        """Like `add_features`, given each feature's canonical value."""
-        vector = unused_name("features", [*frame.columns, *(f.name for f in self.features)])
-        scalars: dict[str, Column] = {}
-        scaled: list[str] = []  # as SQL, which costs no calls into the JVM
+    def add_vector(self, frame: DataFrame, values: Sequence[str]) -> DataFrame:
+        """Add VECTOR and its parts to a frame of plain names. `values` are canonical, as SQL."""
+        require_spark_ml(frame)
+        added: list[Column] = []
         inputs: list[str] = []
         categories: dict[str, Feature] = {}
-        arrays: dict[str, Column] = {}
-        for number, (feature, value) in enumerate(zip(self.features, values, strict=True)):
-            alias = f"_{vector}_{number}"
-            if feature.passes_through:
-                arrays[feature.name] = value  # under its own name, for Trainer's messages
-            elif feature.kind == "category":
-                scalars[alias] = _or_missing(value)
-                categories[alias] = feature
+        joined = (
+            pair for pair in zip(self.features, values, strict=True) if not pair[0].passes_through
+        )
+        for are_categories, run in groupby(joined, lambda pair: pair[0].kind == "category"):
+            if not are_categories:
+                inputs.append(f"part{len(added)}")
+                added.append(_scaled(list(run), inputs[-1]))
+                continue
+            for feature, value in run:
+                categories[alias := f"part{len(added)}"] = feature
                 inputs.append(f"{alias}_hot")
-            else:
-                scalars[alias] = value
-                unit = sql.double(feature.log_unit) if feature.log_unit else None
-                parts = numeric_parts(alias, feature.kind, unit)
-                for part, scaling in feature.scalings.items():
-                    inputs.append(f"{alias}_{part}")
-                    scaled.append(f"{scaling.apply(parts[part])} as {inputs[-1]}")
-        present = {name.casefold() for name in frame.columns}
-        new_arrays = {name: v for name, v in arrays.items() if name.casefold() not in present}
-        added = [value.alias(name) for name, value in (scalars | new_arrays).items()]
-        encoded = frame.select("*", *added)
-        by_folded = {name.casefold(): name for name in encoded.columns}
-        names = [by_folded[name.casefold()] for name in arrays]
-        if not scalars:
-            return encoded, names
-
-        require_spark_ml(frame)
+                added.append(F.expr(f"{_or_missing(value)} as {alias}"))
+        frame = frame.select("*", *added)
         if categories:
-            indexed = _add_indices(encoded, categories, self.match_spellings)
-            encoded = _add_one_hot(indexed, categories)
-        encoded = encoded.selectExpr("*", *scaled)
-        encoded = VectorAssembler(inputCols=inputs, outputCol=vector).transform(encoded)
-        kept = [*frame.columns, *new_arrays, vector]
-        return encoded.select(*map(quoted, kept)), [vector, *names]
+            frame = _add_one_hot(_add_indices(frame, categories, self.match_spellings), categories)
+        return VectorAssembler(inputCols=inputs, outputCol=VECTOR).transform(frame)
+
+
+def _scaled(numbers: Sequence[tuple[Feature, str]], alias: str) -> Column:
+    """One vector of the parts of these numbers and dates, filled in and standardised."""
+    inputs, scalings = list[str](), list[Scaling]()
+    for feature, value in numbers:
+        unit = sql.double(feature.log_unit) if feature.log_unit else None
+        parts = numeric_parts(value, feature.kind, unit)
+        inputs += (parts[part] for part in feature.scalings)
+        scalings += feature.scalings.values()
+    fill, mean, scale = map(sql.doubles, zip(*map(astuple, scalings), strict=True))
+    formula = f"(x, i) -> (coalesce(x, {fill}[i]) - {mean}[i]) / {scale}[i]"
+    vector = array_to_vector(F.expr(f"transform({sql.array(inputs)}, {formula})"))
+    # Without the size, VectorAssembler would run a job to find it.
+    return vector.alias(alias, metadata={"ml_attr": {"num_attrs": len(inputs)}})
 
 
 def numeric_parts(value: str, kind: Kind, log_unit: str | None = None) -> dict[str, str]:
@@ -170,9 +179,9 @@ def numeric_parts(value: str, kind: Kind, log_unit: str | None = None) -> dict[s
     return parts | {IS_MISSING: f"double({value} is null)"}
 
 
-def read_column(columns: Columns, name: str, kind: Kind) -> Column:
-    """The canonical value of the column that `name` matches, if it can be read as `kind`."""
-    column, data_type = columns[match_column(name, list(columns))]
+def read_column(columns: Columns, name: str, kind: Kind) -> str:
+    """SQL for the canonical value of the column that `name` matches, if it reads as `kind`."""
+    column, data_type = columns[name if name in columns else match_column(name, columns)]
     if not can_read_as(kind, data_type):
         raise DataError(
             f"column {name!r} is {data_type.simpleString()} here, but of the kind {kind!r} in the "
@@ -181,8 +190,8 @@ def read_column(columns: Columns, name: str, kind: Kind) -> Column:
     return canonical(column, data_type, kind)
 
 
-def _or_missing(category: Column) -> Column:
-    return F.coalesce(category, F.lit(MISSING_CATEGORY))
+def _or_missing(category: str) -> str:
+    return f"coalesce({category}, {sql.literal(MISSING_CATEGORY)})"
 
 
 def _add_one_hot(frame: DataFrame, columns: Collection[str]) -> DataFrame:

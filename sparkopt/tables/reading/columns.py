@@ -24,6 +24,7 @@ _FAMILIES: dict[str, Collection[str]] = {
 }
 _FAMILY_OF_TYPE = {"bigint": "number", "double": "number", "timestamp": "date"}
 _STRAY_SHARE = 0.1
+CELL = "cell"  # what the SQL here calls a value of the column
 
 
 def family_of(type_name: str | None) -> str | None:
@@ -44,8 +45,6 @@ class TextColumn:
     """A column that is still text, with the shapes of its cells and the type asked for."""
 
     name: str
-    cell: str
-    """The name of its column in the frame of `RawRows`."""
     groups: Sequence[Group]
     requested: str | None = None
 
@@ -58,7 +57,7 @@ class TextColumn:
 
     def cleaned(self) -> str:
         """SQL for its text, null where missing. Steps that no cell needs are left out."""
-        text = tidied(self.cell) if any(group.untidy for group in self.groups) else self.cell
+        text = tidied(CELL) if any(group.untidy for group in self.groups) else CELL
         missing = sorted({"", *(group.variant for group in self.having({ABSENT}))})
         return f"if({sql.is_in(text, missing)}, null, {text})"
 
@@ -89,7 +88,7 @@ def choose_conversions(
         if family == "date":
             return _dates(column, options, orders)
         if family == "boolean":
-            return Conversion("boolean", f"try_cast({column.cell} as boolean)")
+            return Conversion("boolean", f"try_cast({CELL} as boolean)")
         return _text(column)
 
     return {index: convert(column, families[index]) for index, column in columns.items()}
@@ -148,7 +147,7 @@ def _text(column: TextColumn) -> Conversion:
     if not column.requested and 2 * _size(numeric) > _size(column.present):
         others = [g for g in column.present if g not in numeric or g.shape in numbers.CODES]
         notes.append(f"kept as text because of values such as {shown(others[0].first)}")
-    return Conversion("string", column.cell, notes)
+    return Conversion("string", CELL, notes)
 
 
 def _numbers(column: TextColumn, options: ReadOptions, file_marks: set[str]) -> Conversion:
@@ -172,7 +171,7 @@ def _numbers(column: TextColumn, options: ReadOptions, file_marks: set[str]) -> 
     if units:
         notes.append(f"read without its unit {units[0]!r}")
     common = all(group.variant == COMMON for group in groups)
-    value = numbers.parse(column.cell, type_name, decimal, {g.shape for g in groups}, common)
+    value = numbers.parse(CELL, type_name, decimal, {g.shape for g in groups}, common)
     return Conversion(type_name, value, notes)
 
 
@@ -208,11 +207,11 @@ def _dates(column: TextColumn, options: ReadOptions, file_orders: set[str]) -> C
     pattern = dates.pattern_of(options.date_format)
     parsers = []
     if pattern and column.having({dates.PATTERN}):
-        parsers.append(dates.parse_pattern(column.cell, pattern))
+        parsers.append(dates.parse_pattern(CELL, pattern))
     if all(group.variant == COMMON for group in groups):
-        parsers.append(dates.parse_iso(column.cell))
+        parsers.append(dates.parse_iso(CELL))
     else:
-        parsers.append(dates.parse(column.cell, order or DAY_FIRST))
+        parsers.append(dates.parse(CELL, order or DAY_FIRST))
     timed = any(group.has_colon for group in groups)
     timed |= plain_type(column.requested or "") == "timestamp"
     timed |= len(parsers) > 1 and bool(re.search("[Hhk]", pattern or ""))

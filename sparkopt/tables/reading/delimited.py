@@ -173,8 +173,7 @@ def _read_groups(
         notes += _describe(encoding, dialect)
     _, names, first_file = parts[0]
     places = _places(names)
-    frames = []
-    for frame, file_names, file in parts:
+    for _, file_names, file in parts:
         found = _places(file_names)
         if odd := sorted(key for key in found.keys() ^ places.keys() if isinstance(key, str)):
             raise DataError(
@@ -182,9 +181,12 @@ def _read_groups(
                 f"({listed(odd)}): choose files that agree with a glob"
             )
         places |= {key: len(places) + i for i, key in enumerate(found.keys() - places.keys())}
-        cells = [f"c{found[key]} as c{place}" for key, place in places.items() if key in found]
-        frames.append(frame.selectExpr("status", "raw", *cells))
-    united = reduce(lambda a, b: a.unionByName(b, allowMissingColumns=True), frames)
+    frames = []
+    for frame, file_names, _ in parts:
+        found = _places(file_names)
+        cells = (f"cells[{found[key]}]" if key in found else "string(null)" for key in places)
+        frames.append(frame.selectExpr("status", "raw", f"{sql.array(cells)} as cells"))
+    united = reduce(lambda first, second: first.union(second), frames)
     names = [*names, *[""] * (len(places) - len(names))]
     commas = all(dialect.separator in (",", SPACES) for _, dialect in groups)
     return RawRows(
@@ -240,26 +242,31 @@ def _read(
     folders = frame.columns[len(fields) + 1 :]
     frame = frame.toDF(*fields, "_corrupt", *(f"_p{i}" for i in range(len(folders))))
 
-    if spaced:
-        parts = f"regexp_extract_all(_f0, {sql.literal(SPACED_FIELD)}, 0)"
-        frame = frame.selectExpr("*", f"{parts} as parts")
-        cells = [f"""btrim(get(parts, {i}), '"')""" for i in range(width)]
-        raw, ragged = "_f0", f"size(parts) {'>' if fill else '<>'} {width}"
-    else:
-        # Not plain aliases: each would double the constraints that Spark derives from `raw`.
-        cells = [f"coalesce({field}, '')" for field in fields[:width]]
-        # Spark leaves a byte-order mark in the first field, and then misses its quotes.
-        cells[0] = sql.replace(cells[0], r'^\ufeff"(.*)"$', "$1")
-        # Naming every field also stops Spark from pruning some, which would hide ragged rows.
-        raw = f"concat_ws({sql.literal(dialect.separator)}, {', '.join(fields)})"
-        raw = f"if(_corrupt is null, {raw}, _corrupt)"
-        ragged = f"coalesce({', '.join(fields[width:])})" if fill else "_corrupt"
-        ragged += " is not null"
-    cells = [*map(encoding.restore, cells), *(f"string(_p{i})" for i in range(len(folders)))]
+    # Naming every field stops Spark from pruning some, which would hide ragged rows. And `explode`
+    # stops it from copying their long list into each expression and filter that uses them.
+    parts = f"regexp_extract_all(_f0, {sql.literal(SPACED_FIELD)}, 0)" if spaced else None
     frame = frame.selectExpr(
-        f"{encoding.restore(raw)} as raw",
-        f"{ragged} as ragged",
-        *(f"{cell} as c{place}" for place, cell in enumerate(cells)),
+        f"explode(array({parts or sql.array(fields)})) as parts",
+        f"{'_f0' if spaced else '_corrupt'} as line",
+        *(f"string(_p{i}) as _p{i}" for i in range(len(folders))),
+    )
+    if spaced:
+        padded = f"slice(concat(parts, array_repeat(string(null), {width})), 1, {width})"
+        cells = f"""transform({padded}, cell -> btrim(cell, '"'))"""
+        raw, ragged = "line", f"size(parts) {'>' if fill else '<>'} {width}"
+    else:
+        # Spark leaves a byte-order mark in the first field, and then misses its quotes.
+        first = sql.replace("parts[0]", r'^\ufeff"(.*)"$', "$1")
+        cells = f"concat(array({first}), slice(parts, 2, {width - 1}))"
+        raw = f"coalesce(line, concat_ws({sql.literal(dialect.separator)}, parts))"
+        spare = ", ".join(f"parts[{place}]" for place in range(width, len(fields)))
+        ragged = f"{f'coalesce({spare})' if fill else 'line'} is not null"
+    if encoding.single_byte:
+        cells = f"transform({cells}, cell -> {encoding.restore('cell')})"
+    if folders:
+        cells = f"concat({cells}, {sql.array(f'_p{i}' for i in range(len(folders)))})"
+    frame = frame.selectExpr(
+        f"{encoding.restore(raw)} as raw", f"{ragged} as ragged", f"{cells} as cells"
     )
     return frame.selectExpr(f"{_status(dialect)} as status", "*"), [*dialect.names, *folders]
 
@@ -292,6 +299,6 @@ def _status(dialect: Dialect) -> str:
         (f"raw is null or {sql.matches('raw', filler + '*')}", EMPTY),
         (f"length(raw) <= {longest} and {sql.is_in(sql.replace('raw', filler), keys)}", HEADING),
         ("ragged", MALFORMED),
-        (sql.matches("c0", _TOTAL), TOTAL),
+        (sql.matches("cells[0]", _TOTAL), TOTAL),
     ]
     return sql.case([(test, f"'{status}'") for test, status in branches], f"'{DATA}'")

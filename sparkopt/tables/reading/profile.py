@@ -34,12 +34,12 @@ _COMBINING = r"\u0300-\u036f\u3099\u309a"
 
 @dataclass(frozen=True)
 class RawRows:
-    """A source before typing. `frame` has `status`, `raw` and the columns c0, c1, ..."""
+    """A source before typing. `frame` has `status`, `raw`, `cells`, and c0, c1... if not text."""
 
     frame: DataFrame
     names: Sequence[str]
     text: Sequence[int]
-    """The columns that hold text still to be typed."""
+    """The columns that hold text still to be typed, which are the array `cells`."""
     notes: list[str]
     decimal: str | None = "."
     """How to read 1.234 when no other number settles it."""
@@ -125,8 +125,8 @@ def _distinct_cells(rows: RawRows, options: ReadOptions) -> DataFrame:
     from pyspark.sql.functions import expr
 
     row = f"if(status = '{DATA}', '', raw)"
-    cells = ", ".join([row, *(f"c{index}" for index in rows.text)])
-    exploded = f"posexplode(if({sql.is_in('status', kept(options))}, array({cells}), array({row})))"
+    cells = f"concat(array({row}), cells)" if rows.text else f"array({row})"
+    exploded = f"posexplode(if({sql.is_in('status', kept(options))}, {cells}, array({row})))"
     known = [("place = 0", "status"), (_is_missing(options), "null")]
     if pattern := dates.pattern_of(options.date_format):
         known.append((f"{dates.parse_pattern('cell', pattern)} is not null", "null"))

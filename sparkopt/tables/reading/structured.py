@@ -185,7 +185,7 @@ def _rows(
         raise DataError(f"it has the column {twice!r} twice, ignoring case: rename one")
     requested = {fold(name): plain_type(kind) for name, kind in (options.types or {}).items()}
     fields = {name: (f"_f{i}", plain_type(kind)) for i, (name, kind) in enumerate(frame.dtypes)}
-    cells, text = [], []
+    typed, text = [], {}
     for place, name in enumerate(names):
         cell, kind = fields[name]
         wanted = requested.get(fold(name))
@@ -195,8 +195,9 @@ def _rows(
         if json_encoding and kind == "double":
             cell = f"nanvl({cell}, null)"  # NaN is how Python writes a missing number
         if retyped:
-            text.append(place)
-        cells.append(f"{f'string({cell})' if retyped else cell} as c{place}")
+            text[place] = f"string({cell})"
+        else:
+            typed.append(f"{cell} as c{place}")
 
     status, raw = f"'{DATA}'", "''"
     if json_encoding and _CORRUPT in fields:
@@ -206,5 +207,6 @@ def _rows(
         remark = sql.matches(raw, r"\s*(?:```\w*|//.*)\s*")
         status = sql.case([(valid, status), (remark, f"'{EMPTY}'")], f"'{MALFORMED}'")
     frame = frame.toDF(*(f"_f{i}" for i in range(len(frame.columns))))
-    frame = frame.selectExpr(f"{status} as status", f"{raw} as raw", *cells)
-    return RawRows(frame, list(map(tidy, names)) if json_encoding else names, text, notes)
+    cells = [f"{sql.array(text.values())} as cells"] if text else []
+    frame = frame.selectExpr(f"{status} as status", f"{raw} as raw", *cells, *typed)
+    return RawRows(frame, list(map(tidy, names)) if json_encoding else names, [*text], notes)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -16,7 +15,7 @@ from sparkopt.spark.redaction import redact
 from sparkopt.tables.limits import MAX_COLUMNS
 from sparkopt.tables.names import counted, find_duplicate, fold, listed, shown
 from sparkopt.tables.reading import sql
-from sparkopt.tables.reading.columns import Conversion, TextColumn, choose_conversions
+from sparkopt.tables.reading.columns import CELL, Conversion, TextColumn, choose_conversions
 from sparkopt.tables.reading.delimited import read_delimited
 from sparkopt.tables.reading.files import Location, locate
 from sparkopt.tables.reading.options import Conventions, ReadOptions, plain_type, setting
@@ -190,10 +189,11 @@ def _type_rows(rows: RawRows, profile: Profile, options: ReadOptions, notes: lis
     if twice := find_duplicate(names.values()):
         raise DataError(f"it has the column {twice!r} twice: rename one with read.column_names")
     requested = {fold(name): kind for name, kind in (options.types or {}).items()}
+    in_cells = {place: index for index, place in enumerate(rows.text)}
     columns = {
-        place: TextColumn(name, f"c{place}", profile.columns[place], requested.get(fold(name)))
+        place: TextColumn(name, profile.columns[place], requested.get(fold(name)))
         for place, name in names.items()
-        if place in rows.text
+        if place in in_cells
     }
     conversions = choose_conversions(columns, options, rows.decimal)
     notes += _column_notes(columns, conversions)
@@ -201,21 +201,27 @@ def _type_rows(rows: RawRows, profile: Profile, options: ReadOptions, notes: lis
     if absent := [name for name in options.types or {} if fold(name) not in present]:
         notes.append(f"read.types names columns that are not here: {listed(absent)}.")
 
-    frame = rows.frame.where(sql.is_in("status", kept(options)))
-    frame = frame.selectExpr(
-        *(f"{columns[p].cleaned()} as c{p}" if p in columns else f"c{p}" for p in names)
-    ).selectExpr(*(f"{conversions[p].sql} as c{p}" if p in columns else f"c{p}" for p in names))
-    frame = _compose_accents(frame, list(columns.values())).toDF(*names.values())
+    alike, values = defaultdict(list), {place: f"c{place}" for place in names}
+    for place, column in columns.items():
+        alike[column.cleaned(), conversions[place].sql].append(place)
+    arrays = []
+    for number, ((cleaned, typed), places) in enumerate(alike.items()):
+        chosen = ", ".join(str(in_cells[place]) for place in places)
+        cells = f"transform(filter(cells, ({CELL}, i) -> i in ({chosen})), {CELL} -> {cleaned})"
+        arrays.append(f"transform({cells}, {CELL} -> {typed}) as a{number}")
+        values |= {place: f"a{number}[{index}] as c{place}" for index, place in enumerate(places)}
+    frame = rows.frame.where(sql.is_in("status", kept(options))).selectExpr("*", *arrays)
+    frame = _compose_accents(frame.selectExpr(*values.values()), columns).toDF(*names.values())
     types = {name: kind for name, kind in frame.dtypes if plain_type(kind)}
     types |= {names[place]: conversion.type for place, conversion in conversions.items()}
     return Table(frame, notes, types, Conventions.of(options, (c.name for c in columns.values())))
 
 
-def _compose_accents(frame: DataFrame, columns: Sequence[TextColumn]) -> DataFrame:
+def _compose_accents(frame: DataFrame, columns: dict[int, TextColumn]) -> DataFrame:
     """macOS stores é as two characters. Spark SQL cannot join them, so such columns need a UDF."""
     from pyspark.sql.functions import udf
 
-    cells = [c.cell for c in columns if any(group.variant == DECOMPOSED for group in c.groups)]
+    cells = [f"c{p}" for p, c in columns.items() if any(g.variant == DECOMPOSED for g in c.groups)]
     if not cells:
         return frame
     compose = udf(lambda text: text and unicodedata.normalize("NFC", text), "string")
