@@ -28,6 +28,7 @@ class Batch(NamedTuple):
     fraction: float = 1.0  # of a step's rows, by which a summed loss is weighed
     lanes: Sequence[int] = ()  # the place of each row in its batch, over all workers
     lengths: tuple[np.ndarray, ...] = ()  # of the rows, in each column that `pad` has filled up
+    seed: int | None = None  # of a pass by length, so that it draws alike on any worker
 
 
 class Dtypes(NamedTuple):

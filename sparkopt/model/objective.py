@@ -77,6 +77,8 @@ class Objective:
         return nullcontext() if precision is None else autocast(self.device, precision)
 
     def forward(self, batch: Batch, training: bool, replace: Replace | None = None) -> Output:
+        if batch.seed is not None:
+            torch.default_generator.manual_seed(batch.seed)
         if self.program.loss is not None:
             return Output(self._forward(batch, training))
         with (terms := Terms(in_model=True, replace=replace)):

@@ -192,7 +192,7 @@ class Replica:
         self._objective.form = form() if is_cut else _ON_TRUST
         if trimming == WHOLE:
             return passes
-        return passes._replace(batches=self._trimmer.of_step(passes.batches, form))
+        return passes._replace(batches=self._trimmer.of_step(passes, form))
 
     def _find_forms(self, packed: pa.RecordBatch, batch_size: int, training: bool) -> None:
         """By trial passes, which leave no trace and do not concern the other workers."""

@@ -1,5 +1,6 @@
 """Passes by length give the plain loop's result, or the batches stay whole."""
 
+import os
 from functools import partial
 
 import numpy as np
@@ -14,13 +15,14 @@ from torch.utils.checkpoint import checkpoint
 from sparkopt import Callback, Trainer, all_gather
 from sparkopt.data.selection import Selection
 from sparkopt.data.tensors import Batch
+from sparkopt.model.lengths.balancing import assign
 from sparkopt.model.lengths.passes import by_length
 from sparkopt.optim import BMUF, KFAC
 from sparkopt.params.plan import Trimming
 from sparkopt.scoring.scorer import Scorer, ScoringOptions
 from tests import without_spark
 from tests.exactness.conftest import everywhere
-from tests.exactness.problem import ROWS, plain, sgd, twice
+from tests.exactness.problem import ROWS, frame_of, plain, sgd, twice
 from tests.support import assert_same_model
 
 WORDS, WIDTH, LONGEST = 30, 64, 120
@@ -305,6 +307,42 @@ def test_a_resumed_run_draws_the_same_dropout_and_does_not_check_again(fit, tmp_
     assert last == shapes[-len(last) :]
     assert sum(rows for rows, _ in last) == ROWS
     assert_split(last)
+
+
+@pytest.mark.slow
+def test_barrier_workers_even_out_their_passes_and_draw_as_they_would_have(spark, tmp_path):
+    def log(module, arguments):
+        with (tmp_path / f"{module.engine} {os.getpid()}").open("a") as rows:
+            print(len(arguments[0]), file=rows)
+
+    def train(model, engine):
+        model.engine = engine
+        model.register_forward_pre_hook(log)
+        options = {"features": "tokens", "pad": {"tokens": 0}, "num_workers": 2, "batch_size": 12}
+        trainer = Trainer(model, F.cross_entropy, sgd(model), engine=engine, **options)
+        trainer.fit(frame_of(spark, TEXT), epochs=2)
+
+    model, reference = twice(
+        lambda: Classifier(nn.Linear(512, 1024), nn.Dropout(0.3), nn.Linear(1024, 512))
+    )
+    train(reference, "local")
+    train(model, "barrier")
+    assert_same_model(model, reference)
+    first, second = (np.loadtxt(path).sum() for path in tmp_path.glob("barrier *"))
+    assert first != second  # although each was dealt as many rows
+
+
+@pytest.mark.parametrize(
+    ("offers", "takers"),
+    [
+        ([([9, 5], True), ([3, 1], True)], [[0, 1], [1, 1]]),
+        ([([9, 5], False), ([3, 1], True)], None),
+        ([([2], False), ([5, 4], True), ([], True)], [[0], [1, 2], []]),
+        ([([3, 3], True), ([2, 2, 2], True)], None),  # where taking the costliest first is worse
+    ],
+)
+def test_passes_move_only_if_they_may_and_the_slowest_worker_gains(offers, takers):
+    assert assign(offers) == takers
 
 
 def test_a_model_that_a_callback_changes_is_checked_again(fit):

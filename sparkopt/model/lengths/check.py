@@ -24,7 +24,7 @@ from sparkopt.model.named_state import NamedState, same
 from sparkopt.model.program import Program
 from sparkopt.params.plan import WHOLE, Trimming
 
-_FEWEST_WEIGHTS = 50_000  # outside embeddings; a smaller model cannot repay even the check
+_FEWEST_WEIGHTS = 50_000  # a smaller model cannot repay even the check
 _EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
 _SHORTEST = 8  # positions, unless the model needs more
 _ROUNDING = {8: 1e-5, 4: 2e-4, 2: 5e-2}  # by a float's bytes; transformers' losses are in float32
@@ -48,12 +48,17 @@ def check(
         return WHOLE
     if batch.rows == 1 or not padded.is_worth_cutting:
         return None
-    layers = (m for m in program.model.modules() if not isinstance(m, _EMBEDDINGS))
-    if sum(p.numel() for m in layers for p in m.parameters(recurse=False)) >= _FEWEST_WEIGHTS:
+    if weights_of_layers(program.model) >= _FEWEST_WEIGHTS:
         # The real pass raises an error again, unless cutting was to blame.
         with undone(), _without_autocast(program), suppress(Exception):
             return _check(padded, program, forward, agree)
     return WHOLE
+
+
+def weights_of_layers(model: nn.Module) -> int:
+    """Those outside embeddings, which each position has to pass through."""
+    layers = (module for module in model.modules() if not isinstance(module, _EMBEDDINGS))
+    return sum(weight.numel() for layer in layers for weight in layer.parameters(recurse=False))
 
 
 def _check(

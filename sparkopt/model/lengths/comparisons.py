@@ -38,9 +38,8 @@ def same_gradients(
             break
         needs = split.needs
     norms = _gradient_norms(parameters)
-    with objective.autocast():
-        called = objective.call(objective.forward(batch, training=True), batch)
-        whole = total_and_count(called, Form(), batch)
+    called = objective.call(objective.forward(batch, training=True), batch)
+    whole = total_and_count(called, Form(), batch)
     factor = float(split.count / whole.counted)
     objective.backward(whole, -factor, ())
     allowed = tolerance * (norms + _NOISE * norms.max())
@@ -67,13 +66,10 @@ def _backward(objective: Objective, passes: list[Batch], needs: LossNeeds) -> Lo
     """As a step does it on a single worker."""
     total, whole = LossSum(), None
     if needs:
-        with objective.autocast():
-            parts = [objective.for_others(objective.forward(b, True), b, needs) for b in passes]
+        parts = [objective.for_others(objective.forward(b, True), b, needs) for b in passes]
         whole = whole_batch(needs, [parts], objective.form)
     for batch in passes:
-        with objective.autocast():
-            loss = objective.loss(batch, whole)
-        objective.backward(loss, 1.0, ())
+        objective.backward(loss := objective.loss(batch, whole), 1.0, ())
         total.add(loss, needs)
     return total
 

@@ -1,6 +1,7 @@
 """Cutting a batch into passes by the lengths of its rows, and trimming the padding of each."""
 
 from collections.abc import Callable, Mapping
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -109,13 +110,21 @@ def by_length(batch: Batch, trimming: Trimming | None, training: bool) -> list[B
     if not padded.is_worth_cutting:
         return [batch]
     groups = _groups(np.argsort(-lengths.sum(1), kind="stable"), lengths, trimming.pass_cost)
+    seeds: list[Any] = torch.randint(1 << 32, (len(groups),)).tolist() if training else []
     if not training:
         most = max(_POSITIONS_TO_SCORE, _PASS_COSTS_TO_SCORE * trimming.pass_cost)
         counts = (min(ceil_div(_positions(lengths[rows])[-1], most), len(rows)) for rows in groups)
         groups = [
             p for rows, n in zip(groups, counts, strict=True) for p in np.array_split(rows, n)
         ]
-    return [padded.cut(np.sort(rows), trimming) for rows in groups]
+    passes = (padded.cut(np.sort(rows), trimming) for rows in groups)
+    return [part._replace(seed=seed) for part, seed in zip_longest(passes, seeds)]
+
+
+def positions_in(batch: Batch, trimming: Trimming) -> int:
+    tensors = Padded(batch).tensors.items()
+    trimmed = (t for name, t in tensors if trimming.fills.get(name) is not None and t.dim() > 1)
+    return batch.rows * sum({tensor.shape[1] for tensor in trimmed})
 
 
 def _groups(rows: np.ndarray, lengths: np.ndarray, pass_cost: int) -> list[np.ndarray]:

@@ -5,8 +5,10 @@ from contextlib import AbstractContextManager
 from functools import partial
 
 from sparkopt.data.tensors import Batch
+from sparkopt.model.batches import Passes
 from sparkopt.model.evaluation import Evaluation
-from sparkopt.model.lengths.check import Agree, check
+from sparkopt.model.lengths.balancing import balanced
+from sparkopt.model.lengths.check import Agree, check, weights_of_layers
 from sparkopt.model.lengths.comparisons import same_figures, same_gradients
 from sparkopt.model.lengths.passes import by_length
 from sparkopt.model.losses.measured import Form
@@ -14,6 +16,8 @@ from sparkopt.model.objective import Objective
 from sparkopt.model.peers import Peers
 from sparkopt.params.plan import WHOLE, LossNeeds, Plan, Trimming
 from sparkopt.params.store import ParameterStore
+
+_FEWEST_TO_BALANCE = 1 << 20  # weights; a smaller model's step cannot repay two exchanges
 
 
 class Trimmer:
@@ -34,6 +38,9 @@ class Trimmer:
         self._plan, self._objective, self._store = plan, objective, store
         self._peers, self._undone = peers, undone
         self._of_validation: dict[int, Trimming | None] = {}  # by rank
+        has_one_turn = plan.micro_batch_size is None and not plan.loss_needs
+        is_large = weights_of_layers(objective.program.model) >= _FEWEST_TO_BALANCE
+        self._balances = plan.splits_batches and has_one_turn and is_large
 
     def load(self, agreed: Trimming | None) -> None:
         # A GPU would have to be waited for, and a compiled model would meet new shapes.
@@ -46,6 +53,27 @@ class Trimmer:
         return None if self._agreed else self.trimming
 
     def of_step(
+        self, passes: Passes, find_form: Callable[[], Form]
+    ) -> Iterator[tuple[Batch, bool]]:
+        cut, peers, workers = self._cut(passes.batches, find_form), self._peers, self._plan.workers
+        if self._balances and self._agreed and peers.all_to_all and passes.batch_rows >= workers:
+            local = [batch for batch, _ in cut]
+            taken = balanced(local, self._agreed, peers.rank, workers, peers.all_to_all)
+            yield from ((batch, batch is taken[-1]) for batch in taken)
+        else:
+            yield from cut
+
+    def of_validation(
+        self, batches: Iterable[Batch], rank: int, evaluate: Callable[[list[Batch]], Evaluation]
+    ) -> Iterator[Batch]:
+        """It has a check of its own, since the model's mode differs and metrics join the loss."""
+        found = self._of_validation
+        for batch in batches:
+            if self.trimming != WHOLE and not found.get(rank):
+                found[rank] = self._check(batch, partial(same_figures, evaluate), training=False)
+            yield from by_length(batch, found.get(rank), training=False)
+
+    def _cut(
         self, batches: Iterable[tuple[Batch, bool]], find_form: Callable[[], Form]
     ) -> Iterator[tuple[Batch, bool]]:
         """Only the first micro-batch is checked, since the check overwrites the gradients."""
@@ -58,16 +86,6 @@ class Trimmer:
                     self._objective.form = form
             passes = by_length(batch, self.trimming, training=True)
             yield from ((part, is_last and part is passes[-1]) for part in passes)
-
-    def of_validation(
-        self, batches: Iterable[Batch], rank: int, evaluate: Callable[[list[Batch]], Evaluation]
-    ) -> Iterator[Batch]:
-        """It has a check of its own, since the model's mode differs and metrics join the loss."""
-        found = self._of_validation
-        for batch in batches:
-            if self.trimming != WHOLE and not found.get(rank):
-                found[rank] = self._check(batch, partial(same_figures, evaluate), training=False)
-            yield from by_length(batch, found.get(rank), training=False)
 
     def _agree(
         self, find_form: Callable[[], Form], batch: Batch, passes: list[Batch], tolerance: float
