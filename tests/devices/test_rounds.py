@@ -68,7 +68,7 @@ def test_mixed_precision_is_near_full_precision_and_not_equal(device, name, prec
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_host_waits_only_at_the_end_of_a_span_or_a_block(device, count_waits, name):
-    expected = 1 + 4 + FACTORS if name == "K-FAC" else 1
+    expected = 1 + 3 + FACTORS if name == "K-FAC" else 1
     assert agreement.steady_waits(RECIPES[name], device, count_waits) == expected
 
 

@@ -291,7 +291,7 @@ def _fit_scalings(
     """The scaling of each part of each column, in one job."""
     if not aliases:
         return {}
-    units = sql.doubles(log_units.get(alias, 1) for alias in aliases)
+    units = sql.constants(log_units.get(alias, 1) for alias in aliases)
     parts = numeric_parts("value", kind, f"{units}[position]" if log_units else None)
     # An approximate median would depend on the order of the rows.
     filling = {"mean": "avg({0})", "median": "percentile_disc(0.5) within group (order by {0})"}

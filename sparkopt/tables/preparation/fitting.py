@@ -62,16 +62,15 @@ class _Roles:
         values = []
         for name, run in groupby(self.candidates, lambda c: c.alias.partition("[")[0]):
             cells = {c.alias: read_column(columns, c.name, c.kind) for c in run}
-            # Spark interprets what `transform` is given, and so spares compiling each cell.
-            value = cells.get(name) or f"transform({sql.array(cells.values())}, x -> x)"
-            values.append(f"{value} as {name}")
+            values.append(f"{cells.get(name) or sql.array(cells.values())} as {name}")
         label = "true"  # with no label column, no row is left out for the lack of one
         if self.label:
             label = read_column(columns, self.label, "category" if self.encodes_label else "raw")
         values.append(f"{label} as {LABEL}")
         if self.weight:
             values.append(f"{read_column(columns, self.weight, 'number')} as {_WEIGHT}")
-        return flat.selectExpr(*values)
+        # As a plain projection, thousands of cells would be one method, too large to compile.
+        return flat.selectExpr(f"inline(array(struct({', '.join(values)})))")
 
 
 @dataclass(frozen=True)

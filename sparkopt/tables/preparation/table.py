@@ -157,15 +157,19 @@ class TablePreparation:
 
 def _scaled(numbers: Sequence[tuple[Feature, str]], alias: str) -> Column:
     """One vector of the parts of these numbers and dates, filled in and standardised."""
-    inputs, scalings = list[str](), list[Scaling]()
-    for feature, value in numbers:
-        unit = sql.double(feature.log_unit) if feature.log_unit else None
-        parts = numeric_parts(value, feature.kind, unit)
-        inputs += (parts[part] for part in feature.scalings)
-        scalings += feature.scalings.values()
-    fill, mean, scale = map(sql.doubles, zip(*map(astuple, scalings), strict=True))
-    formula = f"(x, i) -> (coalesce(x, {fill}[i]) - {mean}[i]) / {scale}[i]"
-    vector = array_to_vector(F.expr(f"transform({sql.array(inputs)}, {formula})"))
+    inputs = [(place, part) for place, (f, _) in enumerate(numbers) for part in f.scalings]
+    scalings = (astuple(numbers[place][0].scalings[part]) for place, part in inputs)
+    fill, mean, scale = map(sql.constants, zip(*scalings, strict=True))
+    units = sql.constants(numbers[place][0].log_unit or 1 for place, _ in inputs)
+    formulas = numeric_parts("x", "number", f"{units}[i]") | date_parts("x")
+    used = sorted({part for _, part in inputs})
+    parts = sql.constants((used.index(part) for _, part in inputs), "int")
+    chosen = sql.case(
+        [(f"{parts}[i] = {n}", formulas[part]) for n, part in enumerate(used)], "null"
+    )
+    sources = sql.gather(sql.array(value for _, value in numbers), (place for place, _ in inputs))
+    scaled = f"(coalesce({chosen}, {fill}[i]) - {mean}[i]) / {scale}[i]"
+    vector = array_to_vector(F.expr(f"transform({sources}, (x, i) -> {scaled})"))
     # Without the size, VectorAssembler would run a job to find it.
     return vector.alias(alias, metadata={"ml_attr": {"num_attrs": len(inputs)}})
 

@@ -21,26 +21,26 @@ def double(number: float) -> str:
     return f"{float(number)!r}D"
 
 
-def doubles(numbers: Iterable[float]) -> str:
-    """An array, as one constant that costs Spark no more to plan than one number."""
-    text = ",".join(repr(float(number)) for number in numbers)
-    return f"cast(split({literal(text)}, ',') as array<double>)"
+def constants(numbers: Iterable[float], kind: str = "double") -> str:
+    """An array that costs Spark no more to plan than one number."""
+    return f"cast(split({literal(','.join(map(str, numbers)))}, ',') as array<{kind}>)"
+
+
+def gather(source: str, indices: Iterable[int]) -> str:
+    """These elements of an array. It gets a name first, or Spark might compute it for each one."""
+    chosen = f"transform({constants(indices, 'int')}, index -> source[index])"
+    return f"transform(array({source}), source -> {chosen})[0]"
 
 
 def array(values: Iterable[str]) -> str:
-    """Neighbours in another array, such as `x[4]` and `x[5]`, are taken from it as one slice."""
-
-    def source(place_and_value: tuple[int, str]) -> tuple[str, int] | None:
-        element = re.fullmatch(r"(\w+)\[(\d+)\]", place_and_value[1])
-        return (element[1], int(element[2]) - place_and_value[0]) if element else None
-
+    """Neighbours that are elements of one array, as `x[4]` and `x[7]` are, are gathered at once."""
     parts = []
-    for key, group in groupby(enumerate(values), source):
-        places, run = zip(*group, strict=True)
-        if key is None:
-            parts.append(f"array({', '.join(run)})")
+    matched = ((value, re.fullmatch(r"(\w+)\[(\d+)\]", value)) for value in values)
+    for source, run in groupby(matched, lambda pair: pair[1] and pair[1][1]):
+        if source:
+            parts.append(gather(source, (int(element[2]) for _, element in run if element)))
         else:
-            parts.append(f"slice({key[0]}, {key[1] + places[0] + 1}, {len(run)})")
+            parts.append(f"array({', '.join(value for value, _ in run)})")
     return f"concat({', '.join(parts)})"
 
 

@@ -206,8 +206,8 @@ def _type_rows(rows: RawRows, profile: Profile, options: ReadOptions, notes: lis
         alike[column.cleaned(), conversions[place].sql].append(place)
     arrays = []
     for number, ((cleaned, typed), places) in enumerate(alike.items()):
-        chosen = ", ".join(str(in_cells[place]) for place in places)
-        cells = f"transform(filter(cells, ({CELL}, i) -> i in ({chosen})), {CELL} -> {cleaned})"
+        cells = sql.gather("cells", (in_cells[place] for place in places))
+        cells = f"transform({cells}, {CELL} -> {cleaned})"
         arrays.append(f"transform({cells}, {CELL} -> {typed}) as a{number}")
         values |= {place: f"a{number}[{index}] as c{place}" for index, place in enumerate(places)}
     frame = rows.frame.where(sql.is_in("status", kept(options))).selectExpr("*", *arrays)
