@@ -65,7 +65,8 @@ def add_scaled(targets: list[Tensor], sources: list[Tensor], scale: Scale) -> No
         # With a dimension, a float32 scale promotes the product. Without one it would be rounded
         # to the tensor's dtype, where 1e5 is infinite in float16 and 1e-8 is zero.
         lists = torch.atleast_1d(targets), sources, scale.split(1)
-        torch._foreach_addcmul_(*(list(compress(each, map(not_, sizes))) for each in lists))
+        large, factors, numbers = (list(compress(each, map(not_, sizes))) for each in lists)
+        torch._foreach_addcmul_(large, factors, numbers)
 
 
 @lru_cache(maxsize=256)

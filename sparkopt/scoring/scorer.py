@@ -144,7 +144,8 @@ class Scorer:
                         source[kept], done = done + np.arange(len(kept)), done + len(kept)
         if not parts:
             return pa.nulls(count, form.type if form else None)
-        return pc.take(pa.concat_arrays(parts), pa.array(source, mask=source < 0))
+        outputs, is_in_order = pa.concat_arrays(parts), (source == np.arange(count)).all()
+        return outputs if is_in_order else pc.take(outputs, pa.array(source, mask=source < 0))
 
     def _valid(self, columns: Columns, skips: bool) -> Iterator[_Alike]:
         arrays, dtypes = dict(columns), self._program.preparation.dtypes

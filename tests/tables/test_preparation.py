@@ -10,6 +10,7 @@ from pyspark.ml.linalg import Vectors
 from sparkopt import DataError
 from sparkopt.job.stored import load_model
 from sparkopt.job.train import train
+from sparkopt.tables import read_table
 from sparkopt.tables.preparation.fitting import prepare_table
 from sparkopt.tables.preparation.target import respell
 from sparkopt.tables.preparation.text import prepare_text
@@ -242,6 +243,29 @@ def test_many_columns_make_the_plan_no_deeper(spark):
     for row, (features, _) in enumerate(training.collect()):
         hot = np.concatenate([np.eye(size := 2 + n % 4)[row % size] for n in range(1, 17)])
         assert list(features.toArray()[-len(hot) :]) == list(hot)
+
+
+@pytest.mark.slow
+def test_thousands_of_numbers_with_gaps_are_read_scaled_and_scored(spark, tmp_path):
+    """Constant columns part the others, so that no run of them is long."""
+    values = np.random.default_rng(0).normal(size=(20, 3000)).round(4)
+    values[:, 1::2], values[3, ::4] = 1.5, np.nan
+    header = ",".join([*(f"n{number:04}" for number in range(3000)), "label"])
+    data = tmp_path / "wide.csv"
+    np.savetxt(data, np.c_[values, np.arange(20) % 2], "%.4f", ",", header=header, comments="")
+    frame = read_table(spark, str(data)).frame
+    preparation, examples = prepared(frame, "data.flag_missing=true", validation=frame)
+
+    expected = []
+    for column in values[:, ::2].T:
+        is_missing = np.isnan(column)
+        expected.append(np.where(is_missing, np.nanmean(column), column))
+        expected += [is_missing] * int(is_missing.any())
+    expected = np.transpose(expected)
+    expected = (expected - expected.mean(0)) / expected.std(0, ddof=1)
+    for rows in (examples.training, preparation.add_features(frame)[0]):
+        found = [row.features.toArray() for row in rows.select("features").collect()]
+        np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
 @pytest.mark.slow

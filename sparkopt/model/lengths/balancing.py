@@ -8,7 +8,7 @@ import heapq
 from collections.abc import Sequence
 
 from sparkopt.data.tensors import Batch
-from sparkopt.model.lengths.passes import positions_in
+from sparkopt.model.lengths.passes import cost_of
 from sparkopt.model.named_state import is_plain
 from sparkopt.model.peers import AllToAll
 from sparkopt.params.plan import Trimming
@@ -18,7 +18,7 @@ def balanced(
     passes: list[Batch], trimming: Trimming, rank: int, workers: int, all_to_all: AllToAll
 ) -> list[Batch]:
     """The passes that this worker takes in place of its own."""
-    costs = [positions_in(batch, trimming) + trimming.pass_cost for batch in passes]
+    costs = [cost_of(batch, trimming) for batch in passes]
     may_move = all(batch.seed is not None and is_plain(batch[:2]) for batch in passes)
     takers = assign(all_to_all([(costs, may_move)] * workers))
     if takers is None:

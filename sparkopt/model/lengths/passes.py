@@ -13,6 +13,7 @@ from sparkopt.data.tensors import Batch
 from sparkopt.params.plan import WHOLE, Trimming
 
 _FEWEST_PADDED = 64  # positions in a batch, below which no pass can pay for itself
+_TWICE_AS_DEAR = 1024  # about the length at which attention costs as much as all the rest
 # Without a backward pass, it is quicker to keep the activations in the processor's cache.
 _POSITIONS_TO_SCORE, _PASS_COSTS_TO_SCORE = 2048, 32
 
@@ -121,10 +122,12 @@ def by_length(batch: Batch, trimming: Trimming | None, training: bool) -> list[B
     return [part._replace(seed=seed) for part, seed in zip_longest(passes, seeds)]
 
 
-def positions_in(batch: Batch, trimming: Trimming) -> int:
+def cost_of(batch: Batch, trimming: Trimming) -> int:
+    """Of a pass, in positions. Those of a long row count for more, as they do under attention."""
     tensors = Padded(batch).tensors.items()
     trimmed = (t for name, t in tensors if trimming.fills.get(name) is not None and t.dim() > 1)
-    return batch.rows * sum({tensor.shape[1] for tensor in trimmed})
+    lengths = {tensor.shape[1] for tensor in trimmed}
+    return trimming.pass_cost + batch.rows * sum(n + n * n // _TWICE_AS_DEAR for n in lengths)
 
 
 def _groups(rows: np.ndarray, lengths: np.ndarray, pass_cost: int) -> list[np.ndarray]:

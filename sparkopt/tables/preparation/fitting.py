@@ -69,8 +69,7 @@ class _Roles:
         values.append(f"{label} as {LABEL}")
         if self.weight:
             values.append(f"{read_column(columns, self.weight, 'number')} as {_WEIGHT}")
-        # As a plain projection, thousands of cells would be one method, too large to compile.
-        return flat.selectExpr(f"inline(array(struct({', '.join(values)})))")
+        return flat.selectExpr(*sql.wide(values))
 
 
 @dataclass(frozen=True)

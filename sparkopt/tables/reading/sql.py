@@ -6,8 +6,10 @@ treated alike are kept in one array, to which `transform` applies one expression
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
+
+_LONGEST_PLAIN = 1500  # characters of SQL, which are about a hundred columns
 
 
 def literal(text: str) -> str:
@@ -42,6 +44,15 @@ def array(values: Iterable[str]) -> str:
         else:
             parts.append(f"array({', '.join(value for value, _ in run)})")
     return f"concat({', '.join(parts)})"
+
+
+def wide(columns: Sequence[str]) -> Sequence[str]:
+    """For `selectExpr`. Many columns go through a generator, which Spark does not compile.
+
+    It would merge a plain projection with the next into one Java method, and run out of memory.
+    """
+    is_wide = sum(map(len, columns)) > _LONGEST_PLAIN
+    return [f"inline(array(struct({', '.join(columns)})))"] if is_wide else columns
 
 
 def is_in(value: str, choices: Iterable[str]) -> str:

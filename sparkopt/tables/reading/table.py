@@ -211,7 +211,9 @@ def _type_rows(rows: RawRows, profile: Profile, options: ReadOptions, notes: lis
         arrays.append(f"transform({cells}, {CELL} -> {typed}) as a{number}")
         values |= {place: f"a{number}[{index}] as c{place}" for index, place in enumerate(places)}
     frame = rows.frame.where(sql.is_in("status", kept(options))).selectExpr("*", *arrays)
-    frame = _compose_accents(frame.selectExpr(*values.values()), columns).toDF(*names.values())
+    selected = list(values.values())
+    frame = frame.selectExpr(*(sql.wide(selected) if columns else selected))
+    frame = _compose_accents(frame, columns).toDF(*names.values())
     types = {name: kind for name, kind in frame.dtypes if plain_type(kind)}
     types |= {names[place]: conversion.type for place, conversion in conversions.items()}
     return Table(frame, notes, types, Conventions.of(options, (c.name for c in columns.values())))
