@@ -21,7 +21,7 @@ _DEADLINE_SECONDS = 120
 Weights = dict[str, np.ndarray]  # by recipe
 
 
-def start(recipe: Recipe, group: Group, dtype: torch.dtype = torch.float64) -> Run:
+def start(recipe: Recipe, group: Group, dtype: torch.dtype = torch.float64, **more: bool) -> Run:
     """Four layers and a batch norm."""
     torch.manual_seed(0)
     hidden = (layer for _ in range(2) for layer in (nn.Tanh(), nn.Linear(33, 33)))
@@ -29,7 +29,7 @@ def start(recipe: Recipe, group: Group, dtype: torch.dtype = torch.float64) -> R
         nn.Linear(20, 33), nn.Tanh(), nn.BatchNorm1d(33), *hidden, nn.Linear(33, 5)
     )
     rows = torch.randn(64, 20, dtype=dtype), torch.randint(5, (64,))
-    return Run(model.to(dtype), recipe, rows, group)
+    return Run(model.to(dtype), recipe, rows, group, **more)
 
 
 def trained(group: Group) -> Weights:

@@ -85,7 +85,12 @@ class Run:
     """`model` is left as it is."""
 
     def __init__(
-        self, model: nn.Module, recipe: Recipe, rows: tuple[Tensor, Tensor], group: Group
+        self,
+        model: nn.Module,
+        recipe: Recipe,
+        rows: tuple[Tensor, Tensor],
+        group: Group,
+        devices_agree: bool = True,
     ) -> None:
         program = Program(model, recipe.loss, precision=recipe.precision)
         kfac = None
@@ -107,7 +112,7 @@ class Run:
         share = _packed(*(column[group.rank :: group.size] for column in rows), layout.dtype)
         algorithm = objects.algorithm(self._plan)
         replica = Replica(pack_for_workers(program), self._plan, group.device)
-        self._rank = Rank(algorithm, replica, group, lambda _: share)
+        self._rank = Rank(algorithm, replica, group, lambda _: share, devices_agree=devices_agree)
         start, *states = algorithm.place(objects.state())
         self._rank.load(start, *(of and of(group.rank) for of in states))
 
@@ -119,8 +124,7 @@ class Run:
             self._steps += objects.steps_to_sync() or 1
             numbers = range(first, self._steps + 1)
             rounds += objects.rounds(self._plan, [Step(n, self._batch, options) for n in numbers])
-        figures = (step for report in self._rank.run(rounds)[0] for step in report.steps)
-        return [step.read(n, self._plan) for n, step in enumerate(figures, end - steps + 1)]
+        return [step for report in self._rank.run(rounds)[0] for step in report.steps]
 
     @property
     def weights(self) -> Tensor:

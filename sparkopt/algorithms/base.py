@@ -18,7 +18,6 @@ from sparkopt.model.batches import RowsOf
 from sparkopt.model.global_model import GlobalModel
 from sparkopt.model.replica import Replica
 from sparkopt.model.totals import SideEffects
-from sparkopt.params.gradients import check_finite
 from sparkopt.params.plan import Plan, Segments
 from sparkopt.params.shard import Shard
 from sparkopt.params.state import LocalState, State, UpdateState
@@ -81,6 +80,10 @@ class Round(ABC, Generic[Result]):
     @abstractmethod
     def phases(self, plan: Plan) -> Phases[Result]: ...
 
+    def read(self, result: Any, plan: Plan) -> Result:
+        """Complete a result that left something on a GPU, now that it is on the host."""
+        return result
+
 
 class EmaWeights(Round[Tensor]):
     """Gives the moving average, which the global model holds under every algorithm."""
@@ -92,19 +95,11 @@ class EmaWeights(Round[Tensor]):
 
 
 class StepFigures(NamedTuple):
-    """Of one step, over all workers. A tensor is one that the host did not wait for."""
+    """Of one step, over all workers."""
 
-    loss: float | Tensor  # a sum; in a tensor, a probe of each parameter's gradient follows it
+    loss: float  # a sum
     counted: float  # what it is a sum over
-    grad_norm: float | Tensor  # before clipping, or NaN
-
-    def read(self, step: int, plan: Plan) -> tuple[float, float, float]:
-        """Raises if something that the workers have not looked at is not finite."""
-        if isinstance(loss := self.loss, Tensor):
-            loss, *probes = loss.tolist()
-            by_name = zip(plan.layout.shapes, probes, strict=True) if self.counted else ()
-            check_finite(step, loss, dict(by_name))
-        return float(loss), self.counted, float(self.grad_norm)
+    grad_norm: float | Tensor  # before clipping, or NaN; a tensor spares a wait for the device
 
 
 class Report(NamedTuple):
@@ -112,6 +107,7 @@ class Report(NamedTuple):
 
     steps: Sequence[StepFigures]
     side_effects: Sequence[SideEffects]
+    unread: Tensor | None = None  # of its `Totals`, for `Round.read`
 
 
 class Placement(NamedTuple):

@@ -59,9 +59,8 @@ def synchronous_step(
 
     def conclude(model: GlobalModel, results: DriverResults) -> Report:
         totals, model.loss_scale, norm = results.all_gather(into=model.weights)
-        loss = totals.loss if totals.unread is None else totals.unread
-        figures = StepFigures(loss, totals.count, math.nan if norm is None else norm)
-        return Report([figures], model.end_round(plan, totals, results))
+        figures = StepFigures(totals.loss, totals.count, math.nan if norm is None else norm)
+        return Report([figures], model.end_round(plan, totals, results), totals.unread)
 
     reductions = plan.shard_reductions + (precondition is not None)
     return Phases(
@@ -84,7 +83,7 @@ def _mean_gradients(
     # As in a plain loop, a parameter that no pass used has no gradient, and takes no step.
     used = compress(plan.layout.shapes, totals.used) if totals.count and not totals.is_void else ()
     gradients = {name: gradients[name] for name in used if name in gradients}
-    if totals.unread is None and not totals.is_void:  # or else the loop will look
+    if totals.unread is None and not totals.is_void:  # or else `read` will look
         probes = () if plan.scales_loss else (vector.sum() for vector in vectors)
         if not all(map(math.isfinite, (totals.loss, *probes))):
             check_finite(step.number, totals.loss, peaks(gradients))
@@ -101,6 +100,14 @@ class SynchronousStep(Round[Report]):
 
     def phases(self, plan: Plan) -> Phases[Report]:
         return synchronous_step(plan, self.step)
+
+    def read(self, result: Report, plan: Plan) -> Report:
+        if result.unread is None:
+            return result
+        (figures,), (loss, *probes) = result.steps, result.unread.tolist()
+        by_name = zip(plan.layout.shapes, probes, strict=True) if figures.counted else ()
+        check_finite(self.step.number, loss, dict(by_name))
+        return Report([figures._replace(loss=loss)], result.side_effects)
 
 
 class Synchronous(Algorithm):

@@ -38,10 +38,11 @@ def from_source(tensor: Tensor) -> Tensor:
     return source.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).long()
 
 
-def forget_source(tensor: Tensor) -> None:
-    """For one that may be written to in a way that its version does not show."""
-    if not tensor.is_cpu and tensor.dtype == torch.int64 and _is_dense(tensor):
-        vars(tensor.untyped_storage()).pop(_SOURCE, None)
+def forget_sources(value: Any) -> None:
+    """For tensors that may be written to through `.data`, which their versions do not show."""
+    for tensor in tensors_in(value):
+        if not tensor.is_cpu and tensor.dtype == torch.int64 and _is_dense(tensor):
+            vars(tensor.untyped_storage()).pop(_SOURCE, None)
 
 
 def to_device(value: T, device: torch.device | None, dtype: torch.dtype | None = None) -> T:

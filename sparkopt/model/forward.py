@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from sparkopt.compat.torch_internals import without_compiled_wrapper
 from sparkopt.data.tensors import Batch
-from sparkopt.devices.transfers import tensors_in, widened
+from sparkopt.devices.transfers import forget_sources, tensors_in, widened
 from sparkopt.model.compiling import (
     Compilations,
     EagerLosses,
@@ -65,6 +65,8 @@ class Forward:
             labels = {"labels": batch.target} if takes_labels else {}
             with self._eager_losses.entered():
                 return self.predict(batch.inputs, **labels)
+        if isinstance(batch.inputs, Mapping) and batch.inputs.get("labels") is batch.target:
+            forget_sources(batch.target)
         output = self.predict(batch.inputs)
         if self._widens_output and any(t.is_floating_point() for t in tensors_in(batch.target)):
             return widened(output, self.program.preparation.dtypes.labels)

@@ -60,7 +60,7 @@ class Peers:
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         self._plan, self.rank, self.ranks = plan, 0, range(plan.workers)
-        self.all_to_all: AllToAll | None = None
+        self._all_to_all: AllToAll | None = None
         self._alone = plan.workers == 1 or not plan.synchronous
         self._gathered: list[Tensor] = []
         self._has_exchanged = False
@@ -70,7 +70,7 @@ class Peers:
             _take_over(module, self._normalise)
 
     def connect(self, rank: int, all_to_all: AllToAll) -> None:
-        self.rank, self.all_to_all = rank, all_to_all
+        self.rank, self._all_to_all = rank, all_to_all
 
     @contextmanager
     def reachable(self, uneven: bool) -> Iterator[None]:
@@ -81,8 +81,8 @@ class Peers:
             yield
         finally:
             _current, self._gathered = None, []
-        if uneven and self.all_to_all is not None and not self._alone:
-            while any(self.all_to_all([None] * self._plan.workers)):
+        if uneven and self._all_to_all is not None and not self._alone:
+            while any(self._all_to_all([None] * self._plan.workers)):
                 pass
 
     @contextmanager
@@ -100,7 +100,7 @@ class Peers:
     def gather(self, rows: Tensor, caller: str = "sparkopt.all_gather") -> Tensor:
         if self._alone:
             return rows
-        if self.all_to_all is None:
+        if self._all_to_all is None:
             raise NeedsBarrier.of(caller)
         self._has_exchanged, self.are_idle = True, False
         gathered: Tensor = _Gather.apply(rows, self)
@@ -110,9 +110,9 @@ class Peers:
 
     def exchange(self, outgoing: dict[int, _Part]) -> dict[int, Tensor]:
         """What each worker that is not done sends to this one, this one's first."""
-        assert self.all_to_all is not None
+        assert self._all_to_all is not None
         local = outgoing[self.rank]
-        arrived = enumerate(self.all_to_all([outgoing.get(rank, _BUSY) for rank in self.ranks]))
+        arrived = enumerate(self._all_to_all([outgoing.get(rank, _BUSY) for rank in self.ranks]))
         parts = {self.rank: local} | {rank: p for rank, p in arrived if isinstance(p, _Part)}
         if any(part.backward != local.backward for part in parts.values()):
             raise WorkerError(

@@ -17,7 +17,7 @@ from sparkopt.data.feed import gather
 from sparkopt.data.tensors import Batch, Dtypes, to_batch, with_labels_as_target
 from sparkopt.devices.gpus import is_out_of_memory
 from sparkopt.devices.rng import RngState
-from sparkopt.devices.transfers import map_tensors, tensors_in, to_device, widened
+from sparkopt.devices.transfers import forget_sources, map_tensors, tensors_in, to_device, widened
 from sparkopt.errors import WorkerError
 from sparkopt.model.pickling import move_captured_tensors
 
@@ -104,6 +104,7 @@ class Preparation:
                 if isinstance(self.transform, nn.Module):
                     self.transform.to(device)
                 self._devices.add(device)
+            forget_sources(batch.inputs)
             call = partial(call_in_mode, self.transform, training=training, asks=self._asks_mode[1])
             if isinstance(batch.inputs, Mapping):
                 inputs = self._narrowing(call, batch.inputs)

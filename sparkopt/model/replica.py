@@ -23,7 +23,7 @@ from sparkopt.model.losses.measured import Form
 from sparkopt.model.losses.whole_batch import whole_batch
 from sparkopt.model.named_state import NamedState, modes_kept
 from sparkopt.model.objective import Objective, Output, WholeBatch
-from sparkopt.model.peers import Peers, local_batch_norms
+from sparkopt.model.peers import AllToAll, Peers, local_batch_norms
 from sparkopt.model.pickling import unpack_copy
 from sparkopt.model.prefetch import PrefetchedMicroBatches
 from sparkopt.model.program import Program
@@ -40,7 +40,7 @@ class Replica:
 
     Attributes:
         store: Its trained parameters and their gradients.
-        peers: Its way to the other workers in the middle of a pass, which an engine may connect.
+        peers: Its way to the other workers in the middle of a pass.
         forward_hooks: Each is called before a forward pass, with the factor that will turn that
             pass's gradients into those of the mean over its rows.
     """
@@ -71,6 +71,13 @@ class Replica:
         self._forms: dict[bool, dict[str, Form]] = {True: {}, False: {}}  # by whether it trains
         self._trimmer = Trimmer(plan, self._objective, self.store, self.peers, self._trying_lengths)
         self.forward_hooks: list[Callable[[float], None]] = []
+
+    def connect(self, rank: int, all_to_all: AllToAll, devices_agree: bool) -> None:
+        """Some exchanges are only for GPUs, and some only for CPUs, so a mix has neither."""
+        self.peers.connect(rank, all_to_all)
+        if devices_agree:
+            self.store.has_tail_on_host = self.device.type != "cpu"
+            self._trimmer.all_to_all = all_to_all
 
     def load(self, model: GlobalModel) -> None:
         self.store.load(model.weights)

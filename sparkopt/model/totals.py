@@ -116,16 +116,17 @@ class Totals:
 
     Attributes:
         unread: If the host has a vector of its own, the loss and the probes, still on the GPU.
+            `loss` is then zero.
     """
 
     def __init__(self, plan: Plan, vector: Tensor, on_host: Tensor | None = None) -> None:
         parameters, known = len(plan.layout.shapes), vector if on_host is None else on_host
-        self.unread = None if on_host is None else vector[: 1 + parameters].clone()
         self.loss, self.count, *sums = known[: _FIRST_PARAMETER + parameters].tolist()
         self.has_side_effects, totals, outputs, *flags = map(bool, sums)
         units_differ = any(map(and_, flags[:_UNIT_BITS], flags[_UNIT_BITS:]))
         self.loss_needs = LossNeeds(max(totals, 2 * outputs, plan.loss_needs + units_differ))
         self.is_void = self.loss_needs > plan.loss_needs  # and will be taken again
+        self.unread = None if on_host is None or self.is_void else vector[: 1 + parameters].clone()
         self.used = flags[2 * _UNIT_BITS :]
         self._known, self._vector = known[_FIRST_PARAMETER + parameters :], vector
 

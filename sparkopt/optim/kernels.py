@@ -20,7 +20,7 @@ Scale = float | Tensor
 """One number for all the tensors, or a vector with an entry for each."""
 
 CPU_HAS_FUSED_STEPS = torch.__version__ >= "2.4"  # torch compares this as a version, not as text
-_LARGE = 1 << 20  # values, which keep a GPU busy for as long as a launch takes
+_LARGE = 1 << 18  # values, from which copies of a scale would cost more than a launch
 
 
 def squared_norms(tensors: Sequence[Tensor]) -> Tensor:
@@ -56,6 +56,7 @@ def add_scaled(targets: list[Tensor], sources: list[Tensor], scale: Scale) -> No
             torch._foreach_add_(targets, sources, alpha=scale)
         return
     # CUDA launches a kernel for each tensor that meets a single number, so small ones get copies.
+    # The others have the size 0 here.
     may_copy = not scale.is_cpu and scale.dtype == targets[0].dtype
     sizes = tuple(t.numel() if may_copy and t.numel() < _LARGE else 0 for t in targets)
     if small := list(compress(targets, sizes)):

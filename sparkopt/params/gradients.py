@@ -31,12 +31,12 @@ def peaks(gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def write_probes(values: Mapping[str, Tensor], names: Collection[str], out: Tensor) -> None:
     """A number for each name, which is finite if its gradient is. A GPU takes two launches."""
-    gradients: Sequence[Tensor] = list(values.values())
-    if out.is_cpu or not all(grad.dtype != torch.float16 and grad.numel() for grad in gradients):
-        gradients = [grad.sum(dtype=out.dtype) for grad in gradients]
-    elif gradients:
-        gradients = torch._foreach_norm(list(gradients), 1)
-    probes = dict(zip(values, gradients, strict=True))
+    gradients = list(values.values())
+    if out.is_cpu or any(grad.dtype == torch.float16 or not grad.numel() for grad in gradients):
+        sums: Sequence[Tensor] = [grad.sum(dtype=out.dtype) for grad in gradients]
+    else:
+        sums = torch._foreach_norm(gradients, 1) if gradients else ()
+    probes = dict(zip(values, sums, strict=True))
     if len(probes) < len(names):
         probes = dict.fromkeys(names, out.new_zeros(())) | probes
     torch.stack([probes[name] for name in names], out=out)

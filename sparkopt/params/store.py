@@ -32,7 +32,7 @@ class ParameterStore:
         parameters: The model's trained parameters, by name, in the order of the layout.
         outgoing: Each dense parameter's part of the vector that `reduce_scatter` sends.
         tail: The rest of that vector, in which the caller sends numbers of its own.
-        tail_on_host: Where the vector is on a GPU and the workers are connected, a second tail.
+        tail_on_host: A second tail, if connected workers on GPUs set `has_tail_on_host`.
         overlap: An engine that sends gradients during the backward pass sets this. It is entered
             around the last such pass of a step, and adds what it sends to `already_sent`.
     """
@@ -60,6 +60,7 @@ class ParameterStore:
 
         self._lookups = Lookups(model.modules() if plan.synchronous and self.weights.is_cpu else ())
         self._buffer = self.tail = self.weights.new_empty(0, dtype=layout.exchange_dtype)
+        self.has_tail_on_host = False
         self.tail_on_host: Tensor | None = None
         self.outgoing: dict[str, Tensor] = {}
         self.overlap: Callable[[], AbstractContextManager[None]] | None = None
@@ -98,7 +99,7 @@ class ParameterStore:
         size = self._plan.layout.dense_size
         self._vector = self.buffer(size + tail_length)
         self.tail = self._vector[size:]
-        if self._plan.connected and not self.tail.is_cpu:
+        if self.has_tail_on_host:
             self.tail_on_host = torch.zeros(length_on_host, dtype=self.tail.dtype, device="cpu")
         if not (self._has_hooks or self.overlap):
             self._has_hooks = True

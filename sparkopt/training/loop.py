@@ -295,9 +295,9 @@ class Loop:
         self._timings.add(timings)
         self._pace.record(len(steps), seconds)
         figures = (step for report in reports for step in report.steps)
-        for step, of_step in zip(steps, figures, strict=True):
-            loss, counted, grad_norm = of_step.read(step.number, engine.plan)
-            position.log_step(loss, counted, step.options[0].get("lr", math.nan), grad_norm)
+        for step, (loss, counted, grad_norm) in zip(steps, figures, strict=True):
+            rate = step.options[0].get("lr", math.nan)
+            position.log_step(loss, counted, rate, float(grad_norm))
         skipped = self._warnings.log(side_effects)
         position.rows += sum(step.batch.rows for step in steps) - skipped
         position.seconds += seconds

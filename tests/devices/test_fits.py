@@ -277,3 +277,26 @@ def test_counts_in_half_precision_add_up_in_full(fit):
     fit(model, loss, sgd(model), table(), micro_batch_size=8)
     plain(expected)
     assert_same_model(model, expected)
+
+
+class Masking(nn.Linear):
+    def forward(self, x, labels):
+        return super().forward(mask({"x": x, "labels": labels})["x"] if self.masks else x)
+
+
+def mask(inputs):
+    inputs["labels"].data.masked_fill_(inputs["x"][:, 0] > 0, -100)
+    return inputs
+
+
+@pytest.mark.parametrize("in_model", [False, True])
+def test_labels_that_are_overwritten_among_the_inputs_are_counted_as_they_are(fit, in_model):
+    model, expected = twice(lambda: Masking(8, 3, dtype=X.dtype))
+    model.masks, expected.masks = in_model, False
+    options = {"features": {"x": "features", "labels": "label"}, "label": None}
+    fit(
+        model, F.cross_entropy, sgd(model), table(), transform=None if in_model else mask, **options
+    )
+    y = Y.masked_fill(X[:, 0] > 0, -100)
+    plain(lambda x: expected(x, y), optimizer=sgd(expected), y=y)
+    assert_same_model(model, expected)

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -31,24 +32,28 @@ def test_every_optimizer_ends_where_it_does_on_the_cpu(device):
     torch.testing.assert_close(found, expected, rtol=0, atol=agreement.TOLERANCE)
 
 
-@pytest.mark.parametrize("name", ["NovoGrad", "K-FAC", "BMUF"])
-def test_two_workers_on_one_device_exchange_by_way_of_the_host(device, name):
+@pytest.mark.parametrize(
+    ("name", "mixed"), [("NovoGrad", False), ("K-FAC", False), ("BMUF", False), ("SGD", True)]
+)
+def test_two_workers_exchange_by_way_of_the_host_also_if_one_has_no_device(device, name, mixed):
     def take(run):
         with simulated.running(device):
             run.take(BLOCK)
 
-    def weights(where):
-        store = listen(LOOPBACK)
+    def weights(*devices):
+        store, start = (
+            listen(LOOPBACK),
+            partial(agreement.start, devices_agree=len({*devices}) == 1),
+        )
         with ThreadPoolExecutor(2) as threads, ExitStack() as stack:
             copy = stack.enter_context(store.dup())
-            groups = threads.map(
-                lambda *arguments: join(*arguments, where), (0, 1), (2, 2), (store, copy)
-            )
-            runs = [agreement.start(RECIPES[name], stack.enter_context(group)) for group in groups]
+            groups = threads.map(join, (0, 1), (2, 2), (store, copy), devices)
+            runs = [start(RECIPES[name], stack.enter_context(group)) for group in groups]
             list(threads.map(take, runs))
             return [run.weights for run in runs]
 
-    found, expected = map(weights, (device, torch.device("cpu")))
+    cpu = torch.device("cpu")
+    found, expected = weights(device, cpu if mixed else device), weights(cpu, cpu)
     torch.testing.assert_close(found, expected, rtol=0, atol=agreement.TOLERANCE)
 
 
@@ -141,3 +146,14 @@ def test_the_first_bad_step_of_a_span_is_named(device, spoils_loss, fault):
     rows = torch.randn(8, 4), torch.randint(3, (8,))
     with alone(device) as group, pytest.raises(NonFiniteError, match=f"At step 3 {fault}"):
         Run(Failing(spoils_loss), RECIPES["SGD"], rows, group).take(6)
+
+
+def test_a_bad_step_is_named_although_the_next_one_raises(device):
+    def loss(output, target):
+        if output.isnan().any():
+            raise ValueError("the scores are NaN")
+        return F.cross_entropy(output, target)
+
+    rows, recipe = (torch.randn(8, 4), torch.randint(3, (8,))), replace(RECIPES["SGD"], loss=loss)
+    with alone(device) as group, pytest.raises(NonFiniteError, match="At step 3 the gradient"):
+        Run(Failing(spoils_loss=False), recipe, rows, group).take(6)

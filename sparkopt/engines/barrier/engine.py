@@ -105,9 +105,10 @@ class BarrierEngine(ClassicEngine):
             self._share_memory([worker.address for worker in workers])
 
         model, local, shard = placement
+        devices_agree = len({worker.device_type for worker in workers}) == 1
         for rank in self._ranks:
             states = (local(rank) if local else None, shard(rank) if shard else None)
-            self._send([rank], BarrierWorker.load, model, *states)
+            self._send([rank], BarrierWorker.load, model, *states, devices_agree)
         self._gather(self._ranks, "reply")
 
     def run(self, rounds: Sequence[Round[Result]]) -> tuple[list[Result], Timings]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparkopt.algorithms.base import Algorithm, Round, Worker
 from sparkopt.comm.collectives import run_phase
-from sparkopt.comm.group import Group
+from sparkopt.comm.group import Group, PeerLost
 from sparkopt.data.order import BatchAddress
 from sparkopt.devices.transfers import to_host
 from sparkopt.engines.barrier.collectives import GroupCollectives
@@ -32,12 +32,13 @@ class Rank:
         group: Group,
         rows_of: RowsOf,
         heartbeat: Callable[[], None] = lambda: None,
+        devices_agree: bool = True,
     ) -> None:
         self._algorithm, self._plan, self._replica = algorithm, algorithm.plan, replica
         self._rank, self._rows, self._heartbeat = group.rank, rows_of, heartbeat
         self._collectives = GroupCollectives(group, self._plan, replica.store)
         self._data_seconds = 0.0
-        replica.peers.connect(group.rank, self._collectives.all_to_all)
+        replica.connect(group.rank, self._collectives.all_to_all, devices_agree)
 
     def load(self, model: GlobalModel, local: LocalState, shard: UpdateState | None) -> None:
         self.model = model.beside(self._replica.store.weights)
@@ -49,7 +50,7 @@ class Rank:
     def run(self, rounds: Sequence[Round[Any]]) -> tuple[list[Any], Timings]:
         timings, self._data_seconds, self._collectives.seconds = Timings(), 0.0, 0.0
         with timings.of("compute"):
-            results = to_host([self._run(round_) for round_ in rounds])
+            results = self._run_and_read(rounds)
             timings.count("data", self._data_seconds)
             timings.count("exchange", self._collectives.seconds)
         return results, timings
@@ -69,6 +70,22 @@ class Rank:
 
     def close(self) -> None:
         self._collectives.close()
+
+    def _run_and_read(self, rounds: Sequence[Round[Any]]) -> list[Any]:
+        results: list[Any] = []
+
+        def read() -> list[Any]:
+            finished = zip(rounds, to_host(results), strict=False)
+            return [round_.read(result, self._plan) for round_, result in finished]
+
+        try:
+            results.extend(map(self._run, rounds))
+        except PeerLost:  # after which a GPU may never finish its queue
+            raise
+        except Exception:
+            read()  # which raises if the cause was a NaN in an earlier round
+            raise
+        return read()
 
     def _run(self, round_: Round[Any]) -> Any:
         on_replicas, on_shards, conclude = round_.phases(self._plan)

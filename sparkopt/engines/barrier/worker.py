@@ -52,6 +52,7 @@ class Introduction(NamedTuple):
     address: str
     port: int | None  # of the rendezvous, on rank 0
     gpu: str | None  # its UUID, if NCCL can use it
+    device_type: str
 
 
 def serve(launch: Launch, rank: int, pieces: Iterable[bytes]) -> Iterator[None]:
@@ -109,7 +110,7 @@ class BarrierWorker:
         if self._rank == 0:
             self._store_socket = self._stack.enter_context(listen(self._address))
         port = self._store_socket.getsockname()[1] if self._store_socket else None
-        return Introduction(self._address, port, gpu_for_nccl(self._device))
+        return Introduction(self._address, port, gpu_for_nccl(self._device), self._device.type)
 
     def connect(self, store_at: tuple[str, int]) -> None:
         rank, workers, address = self._rank, self._plan.workers, self._address
@@ -122,10 +123,19 @@ class BarrierWorker:
     def add_shared_memory(self, hosts: Hosts, secret: bytes) -> dict[int, str]:
         return self._group.add_shared_memory(hosts, secret)
 
-    def load(self, model: GlobalModel, local: LocalState, shard: UpdateState | None) -> None:
+    def load(
+        self, model: GlobalModel, local: LocalState, shard: UpdateState | None, devices_agree: bool
+    ) -> None:
         self._stack.enter_context(heap_kept())
         feed = Feed(self._order, self._rank, self._plan.workers, self._training_chunk)
-        rank = Rank(self._algorithm, self._replica, self._group, feed.batch, self._driver.heartbeat)
+        rank = Rank(
+            self._algorithm,
+            self._replica,
+            self._group,
+            feed.batch,
+            self._driver.heartbeat,
+            devices_agree,
+        )
         self._state = self._stack.enter_context(closing(rank))
         self._state.load(model, local, shard)
 

@@ -44,6 +44,7 @@ def assign(offers: Sequence[tuple[list[int], bool]]) -> list[list[int]] | None:
         for index, cost in enumerate(costs if moves else ())
     ]
     for cost, rank, index in sorted(movable, reverse=True):
-        load, takers[rank][index] = loads[0]
-        heapq.heapreplace(loads, (load + cost, takers[rank][index]))
+        load, idlest = heapq.heappop(loads)
+        takers[rank][index] = idlest
+        heapq.heappush(loads, (load + cost, idlest))
     return takers if max(loads)[0] < max(sum(costs) for costs, _ in offers) else None

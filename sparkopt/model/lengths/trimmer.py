@@ -13,7 +13,7 @@ from sparkopt.model.lengths.comparisons import same_figures, same_gradients
 from sparkopt.model.lengths.passes import by_length
 from sparkopt.model.losses.measured import Form
 from sparkopt.model.objective import Objective
-from sparkopt.model.peers import Peers
+from sparkopt.model.peers import AllToAll, Peers
 from sparkopt.params.plan import WHOLE, LossNeeds, Plan, Trimming
 from sparkopt.params.store import ParameterStore
 
@@ -25,6 +25,7 @@ class Trimmer:
 
     Attributes:
         trimming: What the workers have agreed on, or else what this one has found in this round.
+        all_to_all: If it is set, the workers hand passes to each other.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Trimmer:
         self._plan, self._objective, self._store = plan, objective, store
         self._peers, self._undone = peers, undone
         self._of_validation: dict[int, Trimming | None] = {}  # by rank
+        self.all_to_all: AllToAll | None = None
         has_one_turn = plan.micro_batch_size is None and not plan.loss_needs
         is_large = weights_of_layers(objective.program.model) >= _FEWEST_TO_BALANCE
         self._balances = plan.splits_batches and has_one_turn and is_large
@@ -55,10 +57,10 @@ class Trimmer:
     def of_step(
         self, passes: Passes, find_form: Callable[[], Form]
     ) -> Iterator[tuple[Batch, bool]]:
-        cut, peers, workers = self._cut(passes.batches, find_form), self._peers, self._plan.workers
-        if self._balances and self._agreed and peers.all_to_all and passes.batch_rows >= workers:
+        cut, workers = self._cut(passes.batches, find_form), self._plan.workers
+        if self._balances and self._agreed and self.all_to_all and passes.batch_rows >= workers:
             local = [batch for batch, _ in cut]
-            taken = balanced(local, self._agreed, peers.rank, workers, peers.all_to_all)
+            taken = balanced(local, self._agreed, self._peers.rank, workers, self.all_to_all)
             yield from ((batch, batch is taken[-1]) for batch in taken)
         else:
             yield from cut

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from sparkopt.compat.torch_internals import version_of
-from sparkopt.devices.transfers import forget_source
+from sparkopt.devices.transfers import forget_sources
 from sparkopt.model.losses.measured import Called, Measure, Term, call_unwatched
 
 REDUCTIONS = {torch.sum: "sum", Tensor.sum: "sum", torch.mean: "mean", Tensor.mean: "mean"}
@@ -45,7 +45,7 @@ class Terms(TorchFunctionMode):
         if not self._in_model:
             self.path.append(func)
         if func == _GET_DATA:
-            forget_source(args[0])
+            forget_sources(args[0])
         if kwargs and "reduction" in kwargs:
             result, reduction = func(*args, **kwargs), _reduction_of_loss(func, kwargs)
         else:

@@ -114,7 +114,8 @@ class TablePreparation:
         inputs = [present.get(name.casefold(), name) for name in arrays]
         if self.has_vector:
             vector = unused_name("features", [*frame.columns, *(f.name for f in self.features)])
-            flat, added[vector], inputs = self.add_vector(flat, values), VECTOR, [vector, *inputs]
+            flat, inputs = self.add_vector(flat, values), [vector, *inputs]
+            added[vector] = VECTOR
         kept = *flat.columns[: len(frame.columns)], *added.values()
         return flat.selectExpr(*kept).toDF(*frame.columns, *added), inputs
 
