@@ -32,7 +32,7 @@ def upload(tensor: Tensor, device: torch.device | None, dtype: torch.dtype | Non
 
 def from_source(tensor: Tensor) -> Tensor:
     """The host's own copy of integers that were uploaded and are unchanged, or else `tensor`."""
-    source = None if tensor.is_cpu else vars(tensor.untyped_storage()).get(_SOURCE)
+    source = vars(tensor.untyped_storage()).get(_SOURCE)
     if source is None or version_of(tensor):
         return tensor
     return source.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).long()

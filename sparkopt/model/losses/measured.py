@@ -69,7 +69,8 @@ class Term(NamedTuple):
         if self.is_over_targets:
             ignored = self.options.get("ignore_index")
             ignored = -100 if ignored is None else ignored
-            target = from_source(target) if weights is None else target  # so that no GPU is asked
+            if weights is None and not target.is_cpu:
+                target = from_source(target)  # so that the host need not wait for the count
             if weights is None and target.is_cpu and target.dim() == 1 and len(target) <= 1024:
                 return len(target) - target.tolist().count(ignored)  # faster than any operator
             kept = target != ignored
