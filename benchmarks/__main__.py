@@ -11,6 +11,7 @@ from benchmarks import (
     against_ddp,
     checks,
     kfac_race,
+    large_models,
     limits,
     losses,
     optimizer_steps,
@@ -45,6 +46,8 @@ PARTS = {
         *(scaling.rdd_steps, scaling.rows_tenfold, scaling.long_run),
         *(optimizers, kfac_race.time_to_accuracy, device_operators),
         *(limits.peak_memory, limits.first_step, limits.many_partitions),
+        *(large_models.lora_memory, large_models.sharded_memory),
+        *(large_models.sharded_steps, large_models.pretrained_tuning),
         *(survival.large_state, survival.kills_on_rdd, survival.kills_on_barrier),
         *(private_handles.public_api, tables.wide_table),
         *(traffic.bytes_moved, traffic.exchange_times, traffic.optimizer_state),
@@ -66,7 +69,8 @@ def main() -> None:
         parser.error(f"no such part: {', '.join(unknown)}")
     if not DATA.is_dir():
         parser.error(f"first run: sparkopt fashion-mnist IDX_DIR --output {os.path.relpath(DATA)}")
-    if {"text_steps", "embedding_time"} & {*(arguments.parts or PARTS)} and not WIKITEXT.is_file():
+    on_text = {"text_steps", "embedding_time", "pretrained_tuning"}
+    if on_text & {*(arguments.parts or PARTS)} and not WIKITEXT.is_file():
         parser.error(f"first save WikiText-2's validation text as {os.path.relpath(WIKITEXT)}")
     # One thread per worker, on loopback, for sparkopt and its peers alike.
     torch.set_num_threads(1)

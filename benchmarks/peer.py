@@ -32,11 +32,11 @@ def distribute(jobs: list[tuple[Workload, str]]) -> list[dict[str, Any]]:
     return on_ranks(_train, jobs)
 
 
-def on_ranks(work: Callable[..., Any], jobs: Sequence[tuple]) -> list[Any]:
+def on_ranks(work: Callable[..., Any], jobs: Sequence[tuple], ranks: int = WORKERS) -> list[Any]:
     """Call `work` with each job's arguments on every rank, and give the first rank's results."""
     from pyspark.ml.torch.distributor import TorchDistributor
 
-    distributor = TorchDistributor(num_processes=WORKERS, local_mode=False, use_gpu=False)
+    distributor = TorchDistributor(num_processes=ranks, local_mode=False, use_gpu=False)
     return distributor.run(_rank, work, jobs)
 
 

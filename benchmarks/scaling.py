@@ -80,7 +80,7 @@ def rdd_steps(rounds: int) -> Iterator[str]:
 
 
 def python_memory(field: str) -> dict[str, float]:
-    """A field of /proc in MiB, of this process and of the largest Python worker below it."""
+    """A field of /proc in MiB, of this process, the largest Python worker below it, and all."""
     status, children = {}, defaultdict(list)
     for path in Path("/proc").glob("[0-9]*/status"):
         with suppress(OSError):
@@ -92,7 +92,7 @@ def python_memory(field: str) -> dict[str, float]:
         family += children[pid]
     pythons = [status[pid] for pid in family if "python" in status[pid]["Name"]]
     driver, *workers = (int(fields.get(field, "0").split()[0]) / 1024 for fields in pythons)
-    return {"driver": driver, "worker": max(workers, default=0)}
+    return {"driver": driver, "worker": max(workers, default=0), "workers": sum(workers)}
 
 
 def _epoch_and_peaks(engine: str, times: int) -> dict[str, float]:

@@ -16,6 +16,7 @@ from sparkopt.errors import (
 )
 
 if TYPE_CHECKING:
+    from sparkopt.checkpoint.weights import load_weights
     from sparkopt.inference import predict
     from sparkopt.model.peers import all_gather
     from sparkopt.reporting.callback import Callback
@@ -38,6 +39,7 @@ __all__ = [
     "WorkerLostError",
     "WorkerTimeoutError",
     "all_gather",
+    "load_weights",
     "predict",
 ]
 
@@ -48,6 +50,7 @@ _LAZY = {
     "FitResult": "sparkopt.reporting.result",
     "Trainer": "sparkopt.trainer",
     "all_gather": "sparkopt.model.peers",
+    "load_weights": "sparkopt.checkpoint.weights",
     "predict": "sparkopt.inference",
 }
 

@@ -146,6 +146,13 @@ def not_loaded(cause: str) -> WorkerError:
     )
 
 
+def died_building(host: str, cause: Exception) -> WorkerLostError:
+    return WorkerLostError(
+        f"A worker on {host} died while it built the model; give its executor memory for all the "
+        f"weights, once for each of its workers.\n{cause}"
+    )
+
+
 def caching_refused(refusal: Exception) -> ClusterError:
     return ClusterError(
         "This session does not allow caching or local checkpoints; give a `work_dir`, which is a "

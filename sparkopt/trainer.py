@@ -5,7 +5,8 @@ import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import fields, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeGuard
 
 from pyspark.sql import DataFrame
 from torch import nn
@@ -16,10 +17,12 @@ from sparkopt.algorithms.ema import Ema
 from sparkopt.algorithms.objects import UserObjects
 from sparkopt.checkpoint.store import Checkpoints
 from sparkopt.data.selection import Columns, Features, Selection
+from sparkopt.devices.flags import current_flags
 from sparkopt.engines.timings import Timings
 from sparkopt.errors import NeedsBarrier
 from sparkopt.model.losses import Measure
 from sparkopt.model.metric_objects import is_metric_object
+from sparkopt.model.pickling import pack_for_workers
 from sparkopt.model.program import Program
 from sparkopt.optim import KFAC
 from sparkopt.optim.checks import require_choice
@@ -27,26 +30,31 @@ from sparkopt.optim.several import as_one
 from sparkopt.reporting.callback import Callback
 from sparkopt.reporting.progress import ProgressReport
 from sparkopt.reporting.result import FitResult
+from sparkopt.training.building import Builder, describe
 from sparkopt.training.length import Length
 from sparkopt.training.loop import Loop
 from sparkopt.training.options import TrainerOptions
 from sparkopt.training.position import Position
-from sparkopt.training.refusals import check_optimizer, check_scripts
+from sparkopt.training.refusals import check_program, check_sharding
 from sparkopt.training.schedules import Schedules
 from sparkopt.training.snapshots import Snapshots
 from sparkopt.training.startup import startup_for
+from sparkopt.training.startup.base import Startup
 from sparkopt.training.stopping import EarlyStopping
-from sparkopt.training.validation import evaluate
+from sparkopt.training.validation import evaluate, weights_to_evaluate
 
 
 class Trainer:
     """Trains `model` in place on a Spark DataFrame. docs/trainer.md explains each argument.
 
     Args:
+        model: A module, or a function of no arguments that builds one on each worker. Its result
+            then stays in `checkpoint_dir`, from where `load_weights` and `predict` take it.
         loss: `loss(output, target)` gives a scalar, a value per row, or `(sum, count)`.
             None means that the model returns its own loss, as a scalar or as `.loss`.
         optimizer: Any torch optimizer that needs no closure, or a list of them over different
-            parameters, alone or inside `BMUF`.
+            parameters, alone or inside `BMUF`. It may be a function of the model, as may the
+            `preconditioner`. For a model that the workers build, both must be.
         features: A column, a list of columns joined into one tensor, or a dict of either, which
             the model gets as keyword arguments.
         label: A column or a list of them, or None if the rows have no label.
@@ -84,6 +92,10 @@ class Trainer:
         slot_timeout: Seconds to wait for executors that are starting or were lost.
         allow_unencrypted: Run the barrier engine although Spark's encryption is on.
         shard_optimizer: On the barrier engine; None shards unless the model is too small to gain.
+        shard_model: Each worker holds only its share of the weights and gradients too, and
+            gathers one block at a time. It needs the barrier engine.
+        cpus_per_worker: The cores of a task that trains, whatever the session gives to others.
+        gpus_per_worker: Likewise its GPU, or a fraction of one.
         device: "cpu" or "cuda". None means the GPU that Spark assigned to the task, if any.
             With "cuda", `num_workers` is by default the number of GPUs.
         backend: On the barrier engine, "gloo" or "nccl". None takes NCCL if each worker has a GPU
@@ -105,9 +117,9 @@ class Trainer:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | Callable[[], nn.Module],
         loss: Measure | None,
-        optimizer: Optimizer | Sequence[Optimizer],
+        optimizer: Optimizer | Sequence[Optimizer] | Callable[[nn.Module], Any],
         *,
         features: Features = "features",
         label: Columns | None = "label",
@@ -119,7 +131,7 @@ class Trainer:
         work_dir: str | os.PathLike[str] | None = None,
         scheduler: Any = None,
         scheduler_interval: str = "step",
-        preconditioner: KFAC | None = None,
+        preconditioner: KFAC | Callable[[nn.Module], KFAC] | None = None,
         transform: Callable[..., Any] | None = None,
         pad: Mapping[str, float] | None = None,
         collate_fn: Callable[..., Any] | None = None,
@@ -141,6 +153,9 @@ class Trainer:
         slot_timeout: float = 120,
         allow_unencrypted: bool = False,
         shard_optimizer: bool | None = None,
+        shard_model: bool = False,
+        cpus_per_worker: int | None = None,
+        gpus_per_worker: float | None = None,
         device: str | None = None,
         backend: str | None = None,
         compression: str | None = None,
@@ -157,9 +172,8 @@ class Trainer:
         is_keyword = isinstance(features, Mapping) and "labels" in features
         if is_torchs and not (label is not None or collate_fn or transform or is_keyword):
             raise ValueError("label must name a column; an autoencoder names its features again")
-        self.model, self.optimizer, self.preconditioner = model, optimizer, preconditioner
         self._ema = None if self._options.ema_decay is None else Ema(self._options.ema_decay)
-        self._program = Program(
+        self._program = Program.of(
             model,
             loss,
             dict(metrics or {}),
@@ -170,14 +184,23 @@ class Trainer:
             needs_target=label is not None,
             may_pad=bool(pad) or collate_fn is not None or transform is not None,
         )
-        self._options.check_for(self._objects())
+        if (build := self._program.build) is not None:
+            _check_functions(optimizer, preconditioner, scheduler, checkpoint_dir)
+        elif isinstance(model, nn.Module):
+            optimizer = optimizer(model) if _is_function(optimizer) else optimizer
+            preconditioner = preconditioner(model) if callable(preconditioner) else preconditioner
+        self.model = model
+        self.optimizer: Any = optimizer
+        self.preconditioner: Any = preconditioner
+        if build is None:
+            self._options.check_for(self._objects())
         self._selection = Selection.of(features, label, weight, pad, collate_fn is not None)
         self._program.check()
         if weight is not None and any(map(is_metric_object, self._program.metrics.values())):
             raise ValueError("a metric object cannot weigh rows: with `weight`, pass a function")
-        self._schedules = Schedules(
-            scheduler, scheduler_interval, as_one(optimizer), preconditioner
-        )
+        self._schedule: Callable[..., Schedules] = partial(Schedules, scheduler, scheduler_interval)
+        if build is None:
+            self._schedules = self._schedule(as_one(self.optimizer), self.preconditioner)
         self._callbacks = list(callbacks)
         if not all(isinstance(callback, Callback) for callback in self._callbacks):
             raise ValueError("callbacks must be instances of sparkopt.Callback")
@@ -201,15 +224,13 @@ class Trainer:
         end. After an error the model and the optimizer hold the last snapshot.
         """
         length = Length.of(epochs, max_steps, validate_every)
-        objects, timings = self._objects(), Timings()
-        check_optimizer(objects)
-        check_scripts(objects)
         frames = {"training": df} | ({} if validation is None else {"validation": validation})
-        startup = startup_for(self._options, objects, self._selection, frames)
-        self._require_validation(objects, length, validation)
+        startup = startup_for(self._options, self._program, self._selection, frames)
 
         with startup.scope() as stack:
-            with timings.of("startup"):
+            with (timings := Timings()).of("startup"):
+                objects = startup.objects = self._objects_for(startup, stack, check_program)
+                self._require_validation(objects, length, validation)
                 store = self._checkpoints(df, stack)
                 snapshots = Snapshots(store, startup.options, objects, self._schedules)
             fit = startup.open(stack, timings)
@@ -248,16 +269,32 @@ class Trainer:
             >>> Trainer(model, F.mse_loss, optimizer).evaluate(df)
             {'loss': 4.0, 'rows': 4}
         """
-        objects = self._objects()
-        startup = startup_for(self._options, objects, self._selection, {"validation": df})
+        startup = startup_for(self._options, self._program, self._selection, {"validation": df})
         with startup.scope() as stack:
+            objects = startup.objects = self._objects_for(startup, stack, check_sharding)
+            state = weights_to_evaluate(self._options, objects, df.sparkSession)
             fit = startup.open(stack, Timings())
             try:
-                return evaluate(startup.options, fit, objects, startup.workers)
+                return evaluate(startup.options, fit, objects, startup.workers, state)
             except NeedsBarrier as need:
                 startup.require_barrier(need)
             on_barrier = replace(startup.options, engine="barrier")
-            return evaluate(on_barrier, fit, objects, startup.workers)
+            return evaluate(on_barrier, fit, objects, startup.workers, state)
+
+    def _objects_for(
+        self, startup: Startup, stack: ExitStack, check: Callable[[UserObjects, bool], None]
+    ) -> UserObjects:
+        """Those from `build` are new each time, and a fit gets their state from its checkpoint."""
+        if self._program.build is None:
+            check(objects := self._objects(), self._options.shard_model)
+            return objects
+        makers = self.optimizer, self.preconditioner
+        builder = pack_for_workers(Builder(self._program, *makers, self._options, current_flags()))
+        if isinstance(found := startup.on_a_worker(partial(describe, builder), stack), ValueError):
+            raise found
+        objects, optimizer, preconditioner = found.objects(self._program)
+        self._schedules, self._position = self._schedule(optimizer, preconditioner), Position()
+        return objects
 
     def _objects(self) -> UserObjects:
         """Made again for each fit, since the user may freeze layers or add groups in between."""
@@ -283,3 +320,22 @@ class Trainer:
                 self._options.checkpoint_dir, self._options.keep_checkpoints, df.sparkSession
             )
         return Checkpoints(stack.enter_context(tempfile.TemporaryDirectory(prefix="sparkopt-")), 1)
+
+
+def _is_function(optimizer: Any) -> TypeGuard[Callable[[nn.Module], Any]]:
+    return callable(optimizer) and not isinstance(optimizer, type)
+
+
+def _check_functions(optimizer: Any, preconditioner: Any, scheduler: Any, folder: Any) -> None:
+    """What goes with a model that the workers build."""
+    schedulers = scheduler if isinstance(scheduler, list | tuple) else [scheduler]
+    needs = {
+        "the optimizer must be a function of the model": not _is_function(optimizer),
+        "the preconditioner must be a function of the model": isinstance(preconditioner, KFAC),
+        "a scheduler must be a function (optimizer, steps_per_epoch, epochs)": any(
+            hasattr(item, "step") for item in schedulers
+        ),
+        "its result needs a checkpoint_dir to stay in": folder is None,
+    }
+    if need := next(filter(needs.get, needs), None):
+        raise ValueError(f"the model is a function that the workers call, so {need}")

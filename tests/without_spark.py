@@ -2,13 +2,14 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
 import torch
 
+from sparkopt.comm import wire
 from sparkopt.data.columns import inspect, pack
 from sparkopt.data.feed import gather
 from sparkopt.data.order import Order
@@ -36,12 +37,18 @@ def fit(trainer, table, validation=None, epochs=None, max_steps=None, validate_e
 class Startup:
     scope = ExitStack
 
-    def __init__(self, options, objects, selection, frames):
+    def __init__(self, options, program, selection, frames):
         self.options, self.workers = replace(options, engine="local"), options.num_workers
-        floats, dtypes = storage_floats(objects.layout.dtype), objects.program.dtypes()
-        read = partial(Rows, selection, floats, dtypes, options)
-        self.rows = {name: read(frame.table) for name, frame in frames.items()}
-        self.objects = objects
+        self.selection, self.frames = selection, frames
+
+    @cached_property
+    def rows(self):
+        floats, dtypes = storage_floats(self.objects.layout.dtype), self.objects.dtypes()
+        read = partial(Rows, self.selection, floats, dtypes, self.options)
+        return {name: read(frame.table) for name, frame in self.frames.items()}
+
+    def on_a_worker(self, work, _):
+        return wire.loads(wire.dumps(work()))
 
     def send_again(self, *_):
         return self.open()

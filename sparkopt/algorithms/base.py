@@ -20,7 +20,7 @@ from sparkopt.model.replica import Replica
 from sparkopt.model.totals import SideEffects
 from sparkopt.params.plan import Plan, Segments
 from sparkopt.params.shard import Shard
-from sparkopt.params.state import LocalState, State, UpdateState
+from sparkopt.params.state import LocalState, Shards, State, UpdateState
 
 Result = TypeVar("Result", covariant=True)
 
@@ -116,6 +116,7 @@ class Placement(NamedTuple):
     model: GlobalModel
     local: Callable[[int], LocalState] | None = None
     shard: Callable[[int], UpdateState] | None = None
+    stored: Shards | None = None  # what the rest lacks, for a fully sharded model's workers to read
 
 
 class Footprint(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any
 
@@ -12,9 +12,11 @@ from torch.optim import Optimizer
 
 from sparkopt.algorithms.base import Algorithm, EmaWeights, Report, Round
 from sparkopt.algorithms.ema import Ema
+from sparkopt.algorithms.fully_sharded import FullySharded
 from sparkopt.algorithms.optimizer_probe import Findings, probe_optimizer
 from sparkopt.algorithms.synchronous import Synchronous, SynchronousStep
 from sparkopt.comm.collectives import Cut, evenly
+from sparkopt.data.tensors import Dtypes
 from sparkopt.model.named_state import NamedState, address_of, detached, is_plain, modes_kept
 from sparkopt.model.program import Program
 from sparkopt.optim import LARS, NTASGD, NovoGrad
@@ -42,14 +44,31 @@ _SHARDING_PAYS_FROM = 1_000_000
 _ALIGNMENT = 16
 
 
+@dataclass(frozen=True)
+class Built:
+    """What a worker has told the driver of a model from `build`, in place of the model."""
+
+    shapes: dict[str, list[int]]
+    checksums: dict[str, str]
+    tensors: dict[str, Any]  # as it was built, without those that stay with the workers
+    dtypes: Dtypes
+    frozen_bytes: int
+    notices: list[str]
+    state_dict: dict[str, Any]  # see `model.state_dicts`
+
+
 class UserObjects:
     """A model and a plain optimizer, or a list of them, which train synchronously.
 
     BMUF and K-FAC each have a subclass beside their rounds, and `algorithms.choice` picks one.
+
+    Attributes:
+        built: If it is set, the model here is empty, and the parameters are on the meta device.
     """
 
     with_fewer_rounds = "BMUF"  # what to advise when scheduling takes most of a step
     synchronous = True
+    built: Built | None = None
 
     def __init__(self, program: Program, optimizer: Optimizer, ema: Ema | None) -> None:
         self.program, self.model, self.named = program, program.model, NamedState(program.roots)
@@ -120,7 +139,7 @@ class UserObjects:
         )
 
     def algorithm(self, plan: Plan) -> Algorithm:
-        return Synchronous(plan)
+        return FullySharded(plan) if plan.shards_model else Synchronous(plan)
 
     def steps_to_sync(self) -> int | None:
         """How many steps the next round must have, if it has more than one."""
@@ -168,15 +187,28 @@ class UserObjects:
 
     def identity(self) -> dict[str, Any]:
         """What a checkpoint must share with this run."""
-        tensors = self._trained | self.frozen() | self.named.persistent_buffers()
         return {
-            "shapes": {name: list(tensor.shape) for name, tensor in tensors.items()},
+            "shapes": self.built.shapes if self.built else self.shapes(),
             "trained parameters": list(self._trained),
             "optimizer": self.name,
             "parameter groups": self._spec.groups,
             "K-FAC method": None,
             "ema_decay": self._ema and self._ema.decay,
         }
+
+    def shapes(self) -> dict[str, list[int]]:
+        tensors = self._trained | self.frozen() | self.named.persistent_buffers()
+        return {name: list(tensor.shape) for name, tensor in tensors.items()}
+
+    def dtypes(self) -> Dtypes:
+        return self.built.dtypes if self.built else self.program.dtypes()
+
+    def trained_bytes(self) -> int:
+        return sum(p.numel() * p.element_size() for p in self._trained.values())
+
+    def frozen_bytes(self) -> int:
+        frozen = sum(p.numel() * p.element_size() for p in self.frozen().values())
+        return self.built.frozen_bytes if self.built else frozen
 
     def hyperparameters(self) -> dict[str, Any]:
         """For the record of a run: the first group's options, and those of any wrapper."""
@@ -202,11 +234,15 @@ class UserObjects:
         untrained = ((n, p) for n, p in self.model.named_parameters() if n not in self._trained)
         return {name: self._overwritten.get(name, parameter) for name, parameter in untrained}
 
+    def tensors(self) -> dict[str, Any]:
+        """The model's state itself, which is good while `in_training_modes`."""
+        extra = {n: value for n, value in self.named.extra_states().items() if is_plain(value)}
+        return self._trained | self.named.persistent_buffers() | extra
+
     def weights(self) -> State:
         """A copy of the model's state."""
         with self.in_training_modes():
-            extra = {n: value for n, value in self.named.extra_states().items() if is_plain(value)}
-            return State(detached(self._trained | self.named.persistent_buffers() | extra))
+            return State(dict(self.built.tensors) if self.built else detached(self.tensors()))
 
     def state(self) -> State:
         """The model's state and the optimizer's, which is shared if it is on the CPU."""
@@ -216,7 +252,8 @@ class UserObjects:
                 k: v.to_dense() if isinstance(v, Tensor) else v for k, v in held.items()
             }
         if self._ema is not None:
-            state.ema = {n: self._ema.average.get(n, state.tensors[n]) for n in self._trained}
+            names = filter(state.tensors.__contains__, self._trained)
+            state.ema = {name: self._ema.average.get(name, state.tensors[name]) for name in names}
         return replace(state, update=UpdateState(group_options(self.optimizer), entries))
 
     def adopt(self, state: State) -> None:
@@ -254,6 +291,8 @@ class UserObjects:
 
     def load_tensors(self, tensors: Mapping[str, Any]) -> None:
         """Untrained state that `tensors` lacks had not moved yet, and gets its first value back."""
+        if self.built:
+            return
         with self.in_training_modes():
             for name in tensors.keys() - self.layout.shapes.keys() - self._overwritten.keys():
                 self._overwritten[name] = detached(self.named.get(name))

@@ -119,7 +119,7 @@ class Synchronous(Algorithm):
         model = GlobalModel.of(state, self.plan.layout)
         if self.plan.scales_loss:
             model.loss_scale = update.loss_scale.value
-        return Placement(model, shard=lambda rank: self._cut(update, rank))
+        return Placement(model, shard=lambda rank: self._cut(update, rank), stored=state.stored)
 
     def collect(self, engine: StateSource, offload: Offload) -> State:
         state = offload(engine.model().state(self.plan.layout))

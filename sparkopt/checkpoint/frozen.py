@@ -4,10 +4,12 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import Any
 
 from torch import Tensor
 
-from sparkopt.checkpoint.parts import Checksums, Damaged, Parts, checksums_of, encode_part
+from sparkopt.checkpoint.parts import Checksums, Parts, checksums_of, encode_part
+from sparkopt.checkpoint.tensor_files import Damaged
 from sparkopt.storage.folders import Folder
 
 _PART = "model"
@@ -28,10 +30,10 @@ class FrozenParts:
         checksums = checksums_of(files)
         folder = root / _name(checksums)
         try:
-            Parts(folder, checksums).read_verified(_PART)  # a resumed run need not write them
+            Parts(folder, checksums).open(_PART, verifies=True)  # a resumed run need not write them
         except (Damaged, FileNotFoundError):
             for name, content in files.items():
-                folder.write(name, *content)
+                folder.write(name, content)
         self._written[frozenset(frozen)] = checksums
         return checksums
 
@@ -53,6 +55,10 @@ def read_frozen(
         if checksums_of(encode_part(_PART, spare)) == checksums:
             return {}
         raise Damaged(f"its frozen parameters in {_name(checksums)} are lost or changed") from None
+
+
+def open_frozen(root: Folder, checksums: Checksums | None) -> dict[str, Any]:
+    return {} if checksums is None else Parts(root / _name(checksums), checksums).open(_PART)
 
 
 def _name(checksums: Checksums) -> str:

@@ -1,13 +1,21 @@
 """Each worker's local state. Workers that can reach the checkpoint write theirs in parallel."""
 
+import re
 import uuid
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from sparkopt.checkpoint.format import to_tree
 from sparkopt.checkpoint.parts import Checksums, Parts
-from sparkopt.params.state import LocalState, State
+from sparkopt.checkpoint.tensor_files import StoredTensor
+from sparkopt.params.state import LocalState, Shards, State
 from sparkopt.storage.folders import Folder
+
+_SHARDS = re.compile(r"(?P<part>worker-(?P<worker>\d+)-(?P<kind>\w+))\.json")
+_READERS = 8
 
 
 class LocalStates:
@@ -32,6 +40,21 @@ def part_name(worker: int) -> str:
     return f"worker-{worker}"
 
 
+def open_shards(parts: Parts, run: Mapping[str, Any], verifies: bool = False) -> Shards:
+    """The whole tensors, lazily, of a fully sharded model. It is empty for any other."""
+    found, shards = filter(None, map(_SHARDS.fullmatch, parts.checksums)), Shards()
+    names = sorted(found, key=lambda name: int(name["worker"]))
+    with ThreadPoolExecutor(1 if parts.folder.needs_jvm else _READERS) as threads:
+        trees = threads.map(lambda name: parts.open(name["part"], verifies), names)
+        for name, tree in zip(names, trees, strict=True):
+            tensors = shards.setdefault(name["kind"], {})
+            for key, rows in tree.items():
+                shape = run["identity"]["shapes"][key[0] if name["kind"] == "optimizer" else key]
+                whole = tensors.setdefault(key, StoredTensor(tuple(shape), rows.dtype, []))
+                whole.pieces += rows.pieces
+    return shards
+
+
 def _try_write(folder: Folder, token: str, worker: int, state: LocalState) -> Checksums | None:
     with suppress(OSError):
         folder.read(token)
@@ -41,5 +64,9 @@ def _try_write(folder: Folder, token: str, worker: int, state: LocalState) -> Ch
 
 def _write(folder: Folder, worker: int, state: LocalState) -> Checksums:
     parts = Parts(folder)
-    parts.write(part_name(worker), to_tree(state))
+    if isinstance(state, Shards):  # apart, so that a reader of the weights can leave the rest
+        for kind, tensors in state.items():
+            parts.write(f"{part_name(worker)}-{kind}", tensors)
+    else:
+        parts.write(part_name(worker), to_tree(state))
     return parts.checksums

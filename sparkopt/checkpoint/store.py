@@ -21,9 +21,10 @@ from sparkopt.checkpoint.format import (
     update_from_tree,
     upgrade,
 )
-from sparkopt.checkpoint.frozen import FrozenParts, read_frozen
-from sparkopt.checkpoint.local_states import LocalStates, part_name
-from sparkopt.checkpoint.parts import Damaged, Parts
+from sparkopt.checkpoint.frozen import FrozenParts, open_frozen, read_frozen
+from sparkopt.checkpoint.local_states import LocalStates, open_shards, part_name
+from sparkopt.checkpoint.parts import Parts
+from sparkopt.checkpoint.tensor_files import Damaged
 from sparkopt.errors import CheckpointError
 from sparkopt.params.state import ATTRIBUTE, LocalState, State
 from sparkopt.spark.redaction import redact
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("sparkopt")
 
 FORMAT_VERSION = 3
-_MANIFEST = "manifest.json"
+_MANIFEST, _TREES = "manifest.json", ("run", "update", "model")
 _NAME = re.compile(r"step-(\d{10})")
 
 
@@ -104,6 +105,23 @@ class Checkpoints:
         with self._checkpoint_errors("read"):
             steps = [step for step, text in self._manifests().items() if text in self._written]
             return self._first_undamaged(steps, None)
+
+    def open(self, step: int | None) -> dict[str, Any] | None:
+        """The lazy trees of one checkpoint, by default the newest that was written to the end."""
+        with self._checkpoint_errors("read"):
+            if not (steps := list(self._manifests())):
+                return None
+            if step not in (None, *steps):
+                raise CheckpointError(
+                    f"{self._shown} has no checkpoint of step {step}; it has {sorted(steps)}."
+                )
+            folder = self.folder / _name(steps[0] if step is None else step)
+            manifest = _read_manifest(folder)
+            parts = Parts(folder, manifest["sha256"])
+            trees = {name: parts.open(name) for name in _TREES}
+            upgrade(trees, manifest["format_version"], ())
+            frozen = open_frozen(self.folder, manifest.get("frozen"))
+            return trees | {"frozen": frozen, "shards": open_shards(parts, trees["run"])}
 
     def _first_undamaged(
         self, steps: list[int], spare: Mapping[str, Tensor] | None
@@ -190,10 +208,11 @@ def _read_manifest(folder: Folder) -> dict[str, Any]:
 
 
 def _read(parts: Parts, version: int, frozen: Iterable[str]) -> Checkpoint:
-    trees = {name: parts.read(name) for name in ("run", "update", "model")}
+    trees = {name: parts.read(name) for name in _TREES}
     upgrade(trees, version, frozen)
     run, update = trees["run"], trees["update"]
-    workers = run.pop("local_states")
+    workers, stored = run.pop("local_states"), open_shards(parts, run, verifies=True)
+    workers = 0 if stored else workers
     for worker in range(workers):
         parts.read_verified(part_name(worker))
 
@@ -209,4 +228,5 @@ def _read(parts: Parts, version: int, frozen: Iterable[str]) -> Checkpoint:
     shards = update_from_tree(update["update"])
     tensors, velocity = trees["model"] | update["attributes"], update["velocity"]
     state = State(tensors, shards, velocity, workers, local, update["ema"], update["residual"])
+    state.stored = stored
     return Checkpoint(run, state, trees.get("frozen"))

@@ -3,8 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from sparkopt.comm import wire
+from sparkopt.checkpoint.tensor_files import TensorsContent
+from sparkopt.params.state import LazyTensor, read_all
 
-Buffers = list[bytes | memoryview]
-"""The pieces of a file's content, in order."""
+Buffers = Iterable[bytes | memoryview]
+"""The pieces of a file's content, in order. They can be gone through more than once."""
 
 
 def encode(tree: Any) -> tuple[bytes, bytes]:
@@ -25,12 +25,12 @@ def encode(tree: Any) -> tuple[bytes, bytes]:
 
 def buffers(tree: Any) -> tuple[Buffers, Buffers]:
     """Both files' content, without copying tensors. Raises TypeError for what needs pickle."""
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, Any] = {}
     structure = _to_json(tree, "", tensors)
-    return [json.dumps(structure).encode()], _safetensors(tensors)
+    return [json.dumps(structure).encode()], TensorsContent(tensors)
 
 
-def _to_json(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
+def _to_json(value: Any, path: str, tensors: dict[str, Any]) -> Any:
     """Moves tensors to `tensors`. A recursive closure would keep them alive in a cycle."""
     if isinstance(value, np.generic):
         value = value.item()
@@ -42,10 +42,10 @@ def _to_json(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
         return {"array": _to_json(torch.from_numpy(value.copy()), path, tensors)}
     if isinstance(value, Tensor) and not value.numel():  # which safetensors 0.4 cannot load
         return {"empty": [str(value.dtype).removeprefix("torch."), *value.shape]}
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | LazyTensor):
         while path in tensors:
             path += "'"
-        tensors[path] = value.detach().to_dense().cpu()
+        tensors[path] = value.detach().to_dense() if isinstance(value, Tensor) else value
         return {"tensor": path}
     if isinstance(value, list | tuple):
         items = [_to_json(item, f"{path}/{index}", tensors) for index, item in enumerate(value)]
@@ -59,30 +59,16 @@ def _to_json(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     raise TypeError(f"{path} is a {type(value).__name__}, which is neither a tensor nor plain data")
 
 
-def _safetensors(tensors: Mapping[str, Tensor]) -> Buffers:
-    """Replaces safetensors' `save`, which holds three copies of the tensors and refuses views."""
-    header, contents, end = {}, [], 0
-    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
-        contents.append(wire.bytes_of(tensor).data)
-        extent = [end, end := end + len(contents[-1])]
-        dtype = _dtype_name(tensor.dtype)
-        header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": extent}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    return [len(text).to_bytes(8, "little"), text, *contents]
-
-
-@cache
-def _dtype_name(dtype: torch.dtype) -> str:
-    file = safetensors.torch.save({"one": torch.zeros(1, dtype=dtype, device="cpu")})
-    return safetensors.deserialize(file)[0][1]["dtype"]
-
-
 def decode(structure: bytes, tensor_file: bytes) -> Any:
-    return _from_json(json.loads(structure), safetensors.torch.load(tensor_file))
+    return with_tensors(structure, safetensors.torch.load(tensor_file))
 
 
-def _from_json(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+def with_tensors(structure: bytes, tensors: Mapping[str, Any]) -> Any:
+    """The tree, from its JSON and its tensors, which may be lazy."""
+    return _from_json(json.loads(structure), tensors)
+
+
+def _from_json(value: Any, tensors: Mapping[str, Any]) -> Any:
     match value:
         case list():
             return [_from_json(item, tensors) for item in value]
@@ -93,7 +79,7 @@ def _from_json(value: Any, tensors: Mapping[str, Tensor]) -> Any:
         case {"empty": [dtype, *shape]}:
             return torch.empty(shape, dtype=getattr(torch, dtype))
         case {"array": tensor}:
-            return _from_json(tensor, tensors).numpy()
+            return read_all(_from_json(tensor, tensors)).numpy()
         case {"tuple": items}:
             return tuple(_from_json(items, tensors))
         case {"dict": pairs}:

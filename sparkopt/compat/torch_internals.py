@@ -207,6 +207,27 @@ def nvml_index(index: int) -> int:
     return torch.cuda._get_nvml_device_index(index)
 
 
+# fully_shard
+
+
+def sharded_parameters(block: Any) -> list[Any]:
+    """torch's record of each, in the order of its exchanges.
+
+    sparkopt reads its `sharded_param` and its `unsharded_param`.
+    """
+    return [p for group in block._get_fsdp_state()._fsdp_param_groups for p in group.fsdp_params]
+
+
+padded_shard = attrgetter("_sharded_param_data")  # of a record; it is flat
+
+
+def keep_shard_in(record: Any, memory: Tensor) -> None:
+    """Move the shard to the start of a vector. Its padding, which is only read, is what follows."""
+    shard = record.sharded_param._local_tensor
+    record.sharded_param._local_tensor = memory[: shard.numel()].view(shard.shape).copy_(shard)
+    record._sharded_param_data = memory[: len(padded_shard(record))]
+
+
 # Process groups that are not the default one
 
 

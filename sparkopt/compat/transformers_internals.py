@@ -5,6 +5,7 @@ Hooks then collect those in a global variable. Nothing here imports transformers
 """
 
 import sys
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +22,18 @@ def register_outputs(model: nn.Module) -> None:
     if registry is not None:
         key = str(type(model)) if type(registry) is dict else model
         registry[key] = model._can_record_outputs
+
+
+def blocks_named_by(model: nn.Module) -> set[nn.Module]:
+    """The layers that its pretrained parts would keep on one device, and their embeddings."""
+    found: set[Any] = set()
+    part: Any
+    for part in filter(is_pretrained_model, model.modules()):
+        kinds = part._no_split_modules or ()
+        found |= {module for module in part.modules() if type(module).__name__ in kinds}
+        with suppress(NotImplementedError):
+            found |= {part.get_input_embeddings(), part.get_output_embeddings()}
+    return found - {None}
 
 
 def as_global(value: object) -> tuple[ModuleType, str] | None:

@@ -1,7 +1,6 @@
 """The device of a task, and what a task can tell the driver about its machine's GPUs."""
 
 import errno
-import gc
 import os
 import re
 import socket
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sparkopt.compat.torch_internals import empty_pinned_cache
+from sparkopt.devices.allocator import free_garbage
 from sparkopt.devices.visible_gpus import VisibleGpus
 from sparkopt.errors import ClusterError
 
@@ -88,9 +88,7 @@ def release_gpu() -> None:
     """
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     if any(map(torch.cuda.memory_reserved, gpus)):
-        gc.unfreeze()  # a replica may have been frozen, with its cycles, at the end of a task
-        gc.collect()
-        gc.freeze()
+        free_garbage()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         empty_pinned_cache()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -14,6 +14,7 @@ from sparkopt.engines.timings import Timings
 from sparkopt.model.evaluation import Evaluation
 from sparkopt.model.global_model import GlobalModel
 from sparkopt.params.state import LocalState, UpdateState
+from sparkopt.spark.profiles import AS_THE_SESSION, TaskResources
 from sparkopt.spark.resources import Hardware
 from sparkopt.spark.supervisor import Supervisor
 
@@ -35,6 +36,7 @@ class EngineOptions:
     min_workers: int | None
     allow_unencrypted: bool
     backend: str | None
+    resources: TaskResources = AS_THE_SESSION
 
     @property
     def timeout(self) -> float:
@@ -95,6 +97,16 @@ class Engine(ABC):
     @abstractmethod
     def model(self) -> GlobalModel:
         """The global model, on the driver. The next round may change it in place."""
+
+    def tensors(self, weights: Round[Tensor] | None, kind: str = "chosen") -> dict[str, Any]:
+        """The model's tensors by name, with the weights that the round gives if there is one.
+
+        Weights that stay with the workers are left out, and are kept there as `Shards` of `kind`.
+        """
+        model = self.model()
+        if weights is not None:
+            model = replace(model, weights=self.run([weights])[0][0])
+        return model.tensors(self.plan.layout)
 
     @abstractmethod
     def local_state(self, rank: int) -> LocalState: ...

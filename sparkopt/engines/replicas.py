@@ -13,6 +13,7 @@ from pyspark import TaskContext
 from sparkopt.algorithms.base import Algorithm, ReplicaPhase, Worker
 from sparkopt.comm.collectives import Collective, run_phase
 from sparkopt.data.order import BatchAddress, Order
+from sparkopt.devices.allocator import free_garbage
 from sparkopt.devices.flags import flags_set
 from sparkopt.devices.gpus import release_gpu, task_device
 from sparkopt.engines.timings import Timings
@@ -36,6 +37,12 @@ def _cached(cache: dict[Any, Any], key: Any, make: Callable[[], Any]) -> Any:
             del cache[next(iter(cache))]
         cache[key] = make()
     return cache[key]
+
+
+def _drop(keys: list[tuple[str, torch.device]]) -> None:
+    if any([_replicas.pop(key).plan.is_large for key in keys]):  # noqa: C419
+        free_garbage()
+    release_gpu()
 
 
 class TaskOutput(NamedTuple):
@@ -69,9 +76,8 @@ class Attempt:
                 return Replica(bytes(self.program), plan, device, has_spare_core)
 
         key = (self.name, device)
-        if device.type != "cpu" and key not in _replicas:
-            _replicas.clear()  # a GPU has no room for the replica of another fit
-            release_gpu()
+        if (device.type != "cpu" or plan.is_large) and key not in _replicas:
+            _drop(list(_replicas))  # there may be no room for the replica of another fit
         replica: Replica = _cached(_replicas, key, make)
         model = read_model(replica)
         if not replica.changes.can_load(model):
@@ -121,7 +127,5 @@ class Attempt:
 
     def forget(self, *_: Any) -> Iterator[Any]:
         """A task that frees this process's replica."""
-        for key in [key for key in _replicas if key[0] == self.name]:
-            del _replicas[key]
-        release_gpu()
+        _drop([key for key in _replicas if key[0] == self.name])
         yield from ()

@@ -101,6 +101,22 @@ def _predict(args: argparse.Namespace) -> None:
     predict(args.model, args.data, args.output, config, **{n: getattr(args, n) for n in names})
 
 
+def _export(args: argparse.Namespace) -> None:
+    from sparkopt.checkpoint.weights import load_weights
+    from sparkopt.job.export import export
+    from sparkopt.optim.checks import require_number
+    from sparkopt.storage.uris import local_path
+
+    require_number("--max-file-gb", args.max_file_gb, ends="(]")
+    with ExitStack() as held:
+        if not (local_path(args.path) and local_path(args.output)):
+            from sparkopt.job.session import spark_session
+
+            held.enter_context(spark_session())
+        weights, most = load_weights(args.path, args.step), args.max_file_gb * 1e9
+        print(*export(weights, args.output, overwrite=args.overwrite, file_bytes=most), sep="\n")
+
+
 def _inspect(args: argparse.Namespace) -> None:
     extras.require("pydantic", "chardet")
     from sparkopt.job.config import ReadConfig
@@ -157,6 +173,12 @@ def _parser() -> argparse.ArgumentParser:
         "--trust-code", action="store_true", help="let the model name functions of any package"
     )
 
+    export = command("export", _export, "write weights as files that other tools load")
+    export.add_argument("path", metavar="PATH", help="a checkpoint_dir, or the output of `train`")
+    export.add_argument("--output", metavar="DIR", required=True)
+    export.add_argument("--step", type=int, help="default: that of the newest checkpoint")
+    export.add_argument("--max-file-gb", type=float, default=5, metavar="GB", help="default: 5")
+
     inspect = command("inspect", _inspect, "show how a file will be read")
     inspect.add_argument("path", metavar="PATH")
 
@@ -168,7 +190,7 @@ def _parser() -> argparse.ArgumentParser:
         reader.add_argument(
             "--set", action="append", default=[], metavar="KEY=VALUE", help="set a config key"
         )
-    for writer in (train, predict, convert):
+    for writer in (train, predict, export, convert):
         writer.add_argument("--overwrite", action="store_true", help="replace an earlier output")
     return parser
 

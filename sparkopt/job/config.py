@@ -82,7 +82,11 @@ class TrainerConfig:
     timeout: float | None = None
     slot_timeout: float | None = None
     allow_unencrypted: bool = False
+    build_on_workers: bool = False
     shard_optimizer: bool | None = None
+    shard_model: bool = False
+    cpus_per_worker: int | None = None
+    gpus_per_worker: float | None = None
     device: Literal["cpu", "cuda"] | None = None
     backend: Literal["gloo", "nccl"] | None = None
     compression: Literal["bf16", "int8"] | None = None
@@ -93,6 +97,8 @@ class TrainerConfig:
         check_positive(self, "trainer", "max_steps", "validate_every")
         if self.ema_decay is not None and not 0 <= self.ema_decay < 1:
             raise ValueError(f"trainer.ema_decay must be from 0 to below 1, not {self.ema_decay}")
+        if self.build_on_workers and not self.checkpoint_dir:
+            raise ValueError("trainer.build_on_workers needs a trainer.checkpoint_dir")
         if self.pad and self.collate_fn:
             raise ValueError("a trainer.collate_fn does its own padding: remove trainer.pad")
 
@@ -133,6 +139,8 @@ class Config:
             raise ValueError(f"{unused[0]} has no meaning for a language model: remove it")
         if self.schedule.kfac and self.optimizer.name != "kfac":
             raise ValueError('the [schedule.kfac] table needs optimizer.name = "kfac"')
+        if self.schedule.kfac and self.trainer.build_on_workers:
+            raise ValueError("the [schedule.kfac] table cannot go with trainer.build_on_workers")
         if self.schedule.warmup_steps and self.trainer.scheduler_interval == "epoch":
             raise ValueError('schedule.warmup_steps needs trainer.scheduler_interval = "step"')
         if self.trainer.pad and self.prepares:

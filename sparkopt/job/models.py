@@ -7,6 +7,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, get_type_hints
 
@@ -128,18 +129,23 @@ class Architecture:
     outputs: int | None  # None for a custom task
 
     def build(self, seed: int = 0) -> nn.Module:
+        make = self.builder()
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            model = make()
+        if not isinstance(model, nn.Module):
+            raise ValueError(f"{self.name} returned a {type(model).__name__}, not a torch Module")
+        return model
+
+    def builder(self) -> Callable[[], nn.Module]:
+        """A function that a worker can call."""
         factory, options = resolve_model(self.name, self.options)
         wanted = [key for key in _FROM_DATA if key in inspect.signature(factory).parameters]
         if self.input_shape is None and self.name in _BUILT_IN:
             raise ValueError("a binary column needs your own model: set model.name=module:function")
         if self.outputs is None and "outputs" in wanted:
             raise ValueError(f"a custom task has no `outputs` for {self.name}: rename the argument")
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
-            model = factory(**{key: getattr(self, key) for key in wanted}, **options)
-        if not isinstance(model, nn.Module):
-            raise ValueError(f"{self.name} returned a {type(model).__name__}, not a torch Module")
-        return model
+        return partial(factory, **{key: getattr(self, key) for key in wanted}, **options)
 
 
 def resolve_model(name: str, options: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:

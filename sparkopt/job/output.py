@@ -6,7 +6,7 @@ import json
 import math
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -21,18 +21,22 @@ from sparkopt.job.session import fail_on_stall
 from sparkopt.reporting.result import FitResult
 from sparkopt.spark.redaction import redact
 from sparkopt.spark.sessions import is_connect
-from sparkopt.storage.folders import Folder
+from sparkopt.storage.folders import Content, Folder
+from sparkopt.storage.model_folders import (
+    CURVES,
+    FILES,
+    LOGS,
+    RUN_MARK,
+    SUMMARY,
+    TENSORBOARD,
+    UNFINISHED,
+    model_replacement,
+)
 from sparkopt.storage.replacement import ASIDE, Replacement
 from sparkopt.storage.spark_folders import require_shared, spark_folder
 from sparkopt.storage.uris import escape_glob, local_path
 from sparkopt.tables.preparation.columns import quoted
 
-DESCRIPTION, WEIGHTS = "model.json", "model.safetensors"
-_SUMMARY, _CURVES = "summary.json", "curves.png"
-_LOGS = {"metrics.jsonl": "history", "validations.jsonl": "validations", "steps.jsonl": "steps"}
-_FILES = (DESCRIPTION, WEIGHTS, _SUMMARY, _CURVES, *_LOGS)
-_TENSORBOARD, _UNFINISHED = "tensorboard", "unfinished"
-_RUN_MARK = "_sparkopt_run"
 _PREDICTIONS_MARK = "_sparkopt_predictions"  # Parquet readers skip names with this first character
 _FROM_SPARK = re.compile(r"\.?(part-|_(?!sparkopt_))")  # the dot is that of a checksum's file
 
@@ -52,17 +56,17 @@ class RunFolder:
         with _writing_to(uri):
             self.folder = Folder(uri)
             self._replacement = model_replacement(self.folder)
-            self._had_result = _SUMMARY in _list_output(self.folder, _RUN_MARK, self._replacement)
+            self._had_result = SUMMARY in _list_output(self.folder, RUN_MARK, self._replacement)
         if self._had_result and not overwrite:
             raise ValueError(
                 f"{self.folder} already holds a model: pass --overwrite or another --output"
             )
-        self._replacement.check(_FILES)
+        self._replacement.check(FILES)
 
     @property
     def log_dir(self) -> str:
         """For TensorBoard. A first run writes in place, so that a resumed one continues there."""
-        return ((self._replacement.aside if self._had_result else self.folder) / _TENSORBOARD).uri
+        return ((self._replacement.aside if self._had_result else self.folder) / TENSORBOARD).uri
 
     @property
     def is_saved(self) -> bool:
@@ -71,35 +75,33 @@ class RunFolder:
     def claim(self) -> None:
         """Mark the folder as ours, which also shows before training that it can be written."""
         with _writing_to(self.folder.uri):
-            self.folder.claim(_RUN_MARK)
+            self.folder.claim(RUN_MARK)
             self._replacement.clear()
 
-    def write(self, model: dict[str, bytes], result: FitResult, summary: dict[str, Any]) -> None:
+    def write(
+        self, model: Mapping[str, Content], result: FitResult, summary: dict[str, Any]
+    ) -> None:
         files = dict(model)
-        for name, kind in _LOGS.items():
+        for name, kind in LOGS.items():
             files[name] = "".join(json.dumps(row) + "\n" for row in getattr(result, kind)).encode()
         if importlib.util.find_spec("matplotlib"):
             with tempfile.TemporaryDirectory() as scratch:
-                result.plot(Path(scratch, _CURVES))
-                files[_CURVES] = Path(scratch, _CURVES).read_bytes()
-        files[_SUMMARY] = _summary_json(summary)
-        _replace(self._replacement, files, keep=[] if self._had_result else [_TENSORBOARD])
+                result.plot(Path(scratch, CURVES))
+                files[CURVES] = Path(scratch, CURVES).read_bytes()
+        files[SUMMARY] = _summary_json(summary)
+        _replace(self._replacement, files, keep=[] if self._had_result else [TENSORBOARD])
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        keep = [*_FILES, _TENSORBOARD]
-        _replace(model_replacement(self.folder), {_SUMMARY: _summary_json(summary)}, keep)
+        keep = [*FILES, TENSORBOARD]
+        _replace(model_replacement(self.folder), {SUMMARY: _summary_json(summary)}, keep)
 
-    def write_unfinished(self, model: dict[str, bytes]) -> Folder:
+    def write_unfinished(self, model: Mapping[str, Content]) -> Folder:
         """Save a partly trained model in a subfolder, where nobody takes it for the result."""
-        folder = self.folder / _UNFINISHED
+        folder = self.folder / UNFINISHED
         replacement = model_replacement(folder)
         replacement.clear()
         _replace(replacement, model, keep=[])
         return folder
-
-
-def model_replacement(folder: Folder) -> Replacement:
-    return Replacement(folder, (*_FILES, _TENSORBOARD, _UNFINISHED).__contains__)
 
 
 def fresh_run_path(data_path: str | None) -> str:
@@ -132,7 +134,7 @@ def _list_output(folder: Folder, mark: str, replacement: Replacement) -> list[st
     return folder.names()
 
 
-def _replace(replacement: Replacement, files: dict[str, bytes], keep: list[str]) -> None:
+def _replace(replacement: Replacement, files: Mapping[str, Content], keep: list[str]) -> None:
     with replacement.writing(keep) as aside:
         for name, content in files.items():
             aside.write(name, content)

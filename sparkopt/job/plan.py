@@ -10,6 +10,7 @@ from sparkopt.engines.barrier import requirements as barrier
 from sparkopt.errors import ClusterError
 from sparkopt.job.config import FIT_KEYS, Config, NamedConfig, TrainerConfig
 from sparkopt.job.secrets import without_secrets
+from sparkopt.spark.profiles import TaskResources
 from sparkopt.spark.resources import await_slots, count_gpus
 from sparkopt.spark.sessions import default_parallelism, is_connect, supervisor_of
 from sparkopt.tables.preparation.options import DataConfig
@@ -37,9 +38,13 @@ class Cluster:
                 gpus = dataframe.count_gpus(spark) if wants_gpus else 0
                 return cls(default_parallelism(spark), "the session is Spark Connect", gpus, True)
             context = spark.sparkContext
-            slots, gpus = max(1, await_slots(context, 1)), count_gpus(context) if wants_gpus else 0
+            if wanted := TaskResources(trainer.cpus_per_worker, trainer.gpus_per_worker):
+                wanted.check(context)
+            slots = max(1, await_slots(context, 1, None, wanted))
+            gpus = count_gpus(context, wanted) if wants_gpus else 0
         try:
-            barrier.check_cluster(context, trainer.num_workers or 1, trainer.allow_unencrypted)
+            workers = trainer.num_workers or 1
+            barrier.check_cluster(context, workers, trainer.allow_unencrypted, 0, wanted)
         except ClusterError as error:
             return cls(slots, str(error).partition(";")[0], gpus)
         return cls(slots, None, gpus)
@@ -96,7 +101,7 @@ def complete(config: Config, rows: int, cluster: Cluster) -> Config:
     if epochs is None and trainer.max_steps is None:
         epochs = min(30, max(10, math.ceil(_FEWEST_STEPS / math.ceil(rows / batch_size))))
 
-    workers = math.ceil(rows / _ROWS_PER_WORKER)
+    workers = cluster.slots if trainer.shard_model else math.ceil(rows / _ROWS_PER_WORKER)
     # On the other engines each exchange takes Spark stages, so default to BMUF, which has few.
     if engine != "barrier" and config.optimizer.name is None:
         name, options = "bmuf", {"inner": name, "sync_iter": _STEPS_PER_BLOCK, **options}
@@ -124,6 +129,8 @@ def complete(config: Config, rows: int, cluster: Cluster) -> Config:
 def _engine(trainer: TrainerConfig, is_bmuf: bool, cluster: Cluster) -> Any:
     if trainer.engine not in (None, "auto"):
         return trainer.engine
+    if trainer.shard_model:
+        return "barrier"
     if cluster.is_connect or (trainer.engine is None and trainer.work_dir):
         return "dataframe"
     stays_on_rdd = trainer.engine is None and is_bmuf and not trainer.backend

@@ -28,7 +28,7 @@ from sparkopt.tables.preparation.target import add_likeliest
 from sparkopt.tables.preparation.text import TextPreparation
 from sparkopt.tables.reading.files import literal_path
 
-_Predict = Callable[..., DataFrame]  # `sparkopt.predict`, with the command's options bound
+_Predict = Callable[..., DataFrame]  # `_predict`, with the model and the command's options bound
 
 
 def predict(
@@ -51,7 +51,8 @@ def predict(
         for key in ("transform", "collate_fn"):
             if name := getattr(stored, key):
                 options[key] = load_function(name, f"the model's {key}")
-        score = partial(sparkopt.predict, pad=stored.pad or None, **options)
+        weights = model_path if stored.build_on_workers else None
+        score = partial(_predict, model, weights=weights, pad=stored.pad or None, **options)
         with spark_session() as spark:
             folder = open_predictions(output, spark, overwrite=overwrite)
             _check_apart(data, output)
@@ -61,9 +62,9 @@ def predict(
             # `score` has the time limit. A second one would cancel its job with no explanation.
             with fail_on_stall(spark, "score the data", math.inf):
                 if stored.text:
-                    scored = _score_lines(frame, stored.text, model, score, column)
+                    scored = _score_lines(frame, stored.text, score, column)
                 else:
-                    scored = _score_table(frame, stored, model, score, column)
+                    scored = _score_table(frame, stored, score, column)
             if stored.table:
                 with fail_on_stall(spark, "read the data", timeout):
                     say(*stored.table.describe_unseen(frame))
@@ -74,15 +75,20 @@ def predict(
         say(f"No prediction for {counted(rows - predicted, 'invalid row')}")
 
 
+def _predict(
+    model: Any, wrap: Callable[[nn.Module], nn.Module], rows: DataFrame, **options: Any
+) -> DataFrame:
+    wrapped = wrap(model) if isinstance(model, nn.Module) else lambda: wrap(model())
+    return sparkopt.predict(wrapped, rows, **options)
+
+
 def _read(spark: SparkSession, data: str, options: ReadOptions, stored: StoredModel) -> DataFrame:
     if stored.text:
         return spark.read.text(literal_path(spark, data))
     return read_source(spark, data, options, stored.column_types, stored.conventions).frame
 
 
-def _score_table(
-    frame: DataFrame, stored: StoredModel, model: nn.Module, score: _Predict, column: str
-) -> DataFrame:
+def _score_table(frame: DataFrame, stored: StoredModel, score: _Predict, column: str) -> DataFrame:
     """Add the prediction for each row, and for classes its probability."""
     preparation = stored.table
     assert preparation is not None
@@ -93,7 +99,7 @@ def _score_table(
     inputs = list(stored.inputs) or found
     scores = unused_name("scores", [*prepared.columns, *inputs, column])
     rows = _swap_names(prepared, found, inputs)
-    scored = score(Scores(model), rows, features=stored.as_features(inputs), output=scores)
+    scored = score(Scores, rows, features=stored.as_features(inputs), output=scores)
     scored = scored.toDF(*prepared.columns, scores)
     if preparation.target:
         decoded = preparation.target.decode(scored, scores, column)
@@ -104,13 +110,13 @@ def _score_table(
 
 
 def _score_lines(
-    lines: DataFrame, text: TextPreparation, model: nn.Module, score: _Predict, column: str
+    lines: DataFrame, text: TextPreparation, score: _Predict, column: str
 ) -> DataFrame:
     """Predict the likeliest word after each line."""
     if column.casefold() == "text":
         raise ValueError("the lines are in the column 'text': name another with --column")
     scores = unused_name("scores", [column])
-    scored = score(NextWord(model), text.prompts(lines), features="numbers", output=scores)
+    scored = score(NextWord, text.prompts(lines), features="numbers", output=scores)
     return add_likeliest(scored.drop("numbers"), scores, text.vocabulary, column).drop(scores)
 
 

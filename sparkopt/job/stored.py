@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
@@ -11,15 +11,17 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from sparkopt import __version__
+from sparkopt.checkpoint.tensor_files import TensorsContent, sha256_of
+from sparkopt.checkpoint.weights import Weights
 from sparkopt.data.selection import Features
 from sparkopt.errors import DataError
 from sparkopt.job.models import Architecture
-from sparkopt.job.output import DESCRIPTION, WEIGHTS, model_replacement
 from sparkopt.job.parsing import MODEL_JSON, LimitError, convert
 from sparkopt.job.secrets import flatten, remember, replace_values, without_secrets
 from sparkopt.job.user_code import require_local
 from sparkopt.spark.redaction import STARS, redact
-from sparkopt.storage.folders import Folder
+from sparkopt.storage.folders import Content, Folder
+from sparkopt.storage.model_folders import DESCRIPTION, WEIGHTS, model_replacement
 from sparkopt.tables.preparation.table import TablePreparation
 from sparkopt.tables.preparation.text import TextPreparation
 from sparkopt.tables.reading.options import Conventions
@@ -46,6 +48,7 @@ class StoredModel:
     inputs: tuple[str, ...] = ()  # the names under which `collate_fn` got the features
     secret_options: tuple[str, ...] = ()  # the architecture's options that were stored as stars
     weights_sha256: str | None = None
+    build_on_workers: bool = False  # then the weights are only those that training changed
 
     def as_features(self, columns: list[str]) -> Features:
         """The model's input columns, as `Trainer` and `predict` take them."""
@@ -61,11 +64,14 @@ class StoredModel:
             named["architecture"] = self.architecture.name
         return {f"the model's {key}": name for key, name in named.items() if name}
 
-    def files(self, model: nn.Module) -> dict[str, bytes]:
-        # Copies, because safetensors refuses tensors that share memory, as tied weights do.
-        tensors = {name: t.cpu().contiguous().clone() for name, t in model.state_dict().items()}
-        weights = safetensors.torch.save(tensors, {_HAS_CHECKSUM: "paired"})
-        description = replace(self, weights_sha256=hashlib.sha256(weights).hexdigest())._json()
+    def files(self, model: nn.Module | Weights) -> dict[str, Content]:
+        metadata = {_HAS_CHECKSUM: "paired"}
+        if isinstance(model, Weights):
+            tensors = {key: model.stored[name] for key, name in model.names.items()}
+            weights = TensorsContent(tensors, metadata | model.metadata())
+        else:
+            weights = TensorsContent(model.state_dict(), metadata)
+        description = replace(self, weights_sha256=sha256_of(weights))._json()
         return {DESCRIPTION: description, WEIGHTS: weights}
 
     def check_size(self) -> None:
@@ -102,7 +108,8 @@ class StoredModel:
 
 def load_model(
     uri: str, *, trust_code: bool = False, secrets: Mapping[str, Any] = {}
-) -> tuple[StoredModel, nn.Module]:
+) -> tuple[StoredModel, nn.Module | Callable[[], nn.Module]]:
+    """A function that the workers are to call still lacks its weights."""
     try:
         folder = Folder(uri)
     except OSError as error:
@@ -112,7 +119,9 @@ def load_model(
     remember({"model": stored.architecture.options})  # formats 1 and 2 stored secrets too
     if not trust_code:
         require_local(stored.functions(), uri)
-    stored, weights = stored.with_secrets(secrets), _read_weights(folder, stored.weights_sha256)
+    if (stored := stored.with_secrets(secrets)).build_on_workers:
+        return stored, stored.architecture.builder()
+    weights = _read_weights(folder, stored.weights_sha256)
     model = stored.architecture.build()
     try:
         model.load_state_dict(weights)

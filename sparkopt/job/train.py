@@ -11,7 +11,7 @@ from typing import Any
 from pyspark.sql import SparkSession
 from torch import nn
 
-from sparkopt import Callback, FitResult, Trainer
+from sparkopt import Callback, FitResult, Trainer, load_weights
 from sparkopt.errors import SparkOptError
 from sparkopt.job import fashion_mnist, plan, trainer_setup
 from sparkopt.job.config import FIT_KEYS, Config, NamedConfig
@@ -24,6 +24,7 @@ from sparkopt.optim import NTASGD
 from sparkopt.optim.several import as_one, members_of
 from sparkopt.reporting import MLflowCallback, RunInfo, TensorBoardCallback
 from sparkopt.spark.sessions import cached, is_connect, require_spark_ml, session_of
+from sparkopt.storage.model_folders import DESCRIPTION
 from sparkopt.storage.uris import local_path
 from sparkopt.tables import Table
 from sparkopt.tables.preparation.fitting import prepare_table
@@ -62,14 +63,15 @@ def train(config: Config, *, overwrite: bool = False) -> dict[str, Any]:
         say(*examples.notes, *plan.describe(config, planned, cluster))
         for key in stored.options_to_hide():
             say(f"model.{key} counts as a secret and is not stored: `predict` will ask for it")
-        model = architecture.build(config.trainer.seed)
+        stored = replace(stored, build_on_workers=(on_workers := config.trainer.build_on_workers))
+        model = architecture.builder() if on_workers else architecture.build(config.trainer.seed)
 
         def finish(fit: RunInfo, result: FitResult) -> dict[str, Any]:
             figures = _summarize(trainer, fit, result, examples, planned)
             seconds = round(time.monotonic() - started, 1)
             return figures | {"seconds": seconds, "config": asdict(planned)}
 
-        saver = _Saver(run, stored, finish)
+        saver = _Saver(run, stored, finish, config.trainer.checkpoint_dir)
         # TensorBoard's callback goes first, since its events are saved too.
         curves = [TensorBoardCallback(run.log_dir)] if config.output.tensorboard else []
         uploads = [MLflowCallback(config.output.mlflow_experiment)] if config.output.mlflow else []
@@ -83,8 +85,8 @@ def train(config: Config, *, overwrite: bool = False) -> dict[str, Any]:
             if comparison := _compare_iterate(trainer, result, examples):
                 summary |= comparison
                 run.write_summary(summary)
-            if uploads and uploads[0].model_uri is None:  # it only warns, and nobody may see that
-                raise SparkOptError(_NOT_UPLOADED)
+            if uploads and uploads[0].model_uri is None and not on_workers:
+                raise SparkOptError(_NOT_UPLOADED)  # it only warns, and nobody may see that
     say(f"Saved to {run.folder}", _closing_line(summary))
     return summary
 
@@ -161,7 +163,10 @@ def _architecture(
 class _Saver(Callback):
     """Writes the finished model. It runs after TensorBoard's callback and before MLflow's."""
 
-    def __init__(self, run: RunFolder, stored: StoredModel, summarize: _Summarize) -> None:
+    def __init__(
+        self, run: RunFolder, stored: StoredModel, summarize: _Summarize, checkpoints: str | None
+    ) -> None:
+        self._checkpoints = checkpoints or ""
         self._run, self._stored, self._summarize = run, stored, summarize
         self._started: RunInfo | None = None
         self.summary: dict[str, Any] = {}
@@ -172,7 +177,9 @@ class _Saver(Callback):
     def on_fit_end(self, result: FitResult) -> None:
         assert self._started is not None
         self.summary = self._summarize(self._started, result)
-        self._run.write(self._stored.files(self._started.model), result, self.summary)
+        model = self._started.model
+        files = self._stored.files(load_weights(self._checkpoints) if model is None else model)
+        self._run.write(files, result, self.summary)
 
     @contextmanager
     def saving_on_failure(self, seed: int) -> Iterator[None]:
@@ -185,14 +192,15 @@ class _Saver(Callback):
                     f"the model is saved in {self._run.folder}, but what follows training failed "
                     f"with {type(error).__name__}: {error}"
                 ) from error
-            if self._started and not self._run.is_saved:
+            if self._started and self._started.model is not None and not self._run.is_saved:
                 self._save_unfinished(self._started.model, seed)
             raise
 
     def _save_unfinished(self, model: nn.Module, seed: int) -> None:
         """After an error, `fit` leaves its last snapshot in the model. Skip an untrained one."""
         files = self._stored.files(model)
-        if files == self._stored.files(self._stored.architecture.build(seed)):
+        untrained = self._stored.files(self._stored.architecture.build(seed))
+        if files[DESCRIPTION] == untrained[DESCRIPTION]:  # which has the weights' checksum
             return
         try:
             logger.warning("Saved the last snapshot to %s", self._run.write_unfinished(files))

@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 import math
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -52,7 +53,7 @@ def check_config(config: Config) -> None:
 
 def make_trainer(
     config: Config,
-    model: nn.Module,
+    model: nn.Module | Callable[[], nn.Module],
     examples: Examples,
     stored: StoredModel,
     callbacks: list[Callback],
@@ -60,6 +61,7 @@ def make_trainer(
     """Build the trainer for a completed config. `callbacks` run after those of the config."""
     trainer = config.trainer
     arguments = {k: v for k, v in vars(trainer).items() if v is not None and k not in FIT_KEYS}
+    del arguments["build_on_workers"]
     arguments |= {"loss": cross_entropy, "metrics": {}}
     target = stored.table.target if stored.table else None
     if config.model_has_loss:
@@ -75,7 +77,13 @@ def make_trainer(
         arguments["early_stopping"] = sparkopt.EarlyStopping(**asdict(trainer.early_stopping))
 
     name, options = plan.optimizer_of(config)
-    optimizer, preconditioner = make_optimizer(name, model, **options)
+    make = partial(make_optimizer, name, **options)
+    optimizer: Any
+    preconditioner: Any
+    if isinstance(model, nn.Module):
+        optimizer, preconditioner = make(model)
+    else:
+        optimizer, preconditioner = (lambda built, at=at: make(built)[at] for at in range(2))
     rate = partial(make_scheduler, config.schedule, trainer.scheduler_interval)
     arguments |= {
         "preconditioner": preconditioner,

@@ -22,12 +22,17 @@ def checking(
     before = _checksums(plan, store) if plan.synchronous else None
     yield
     if before is not None and _checksums(plan, store) != before:
-        raise written_weights_error()
-    if step.number == 1 and all(p.grad is None for p in store.parameters.values()) and loss.count:
+        raise written_weights_error(plan)
+    if step.number == 1 and not any(store.used()) and loss.count:
         side_effects.has_detached_loss = True
 
 
-def written_weights_error() -> WorkerError:
+def written_weights_error(plan: Plan) -> WorkerError:
+    if plan.shards_model:
+        return WorkerError(
+            "A pass writes to weights, of which shard_model=True gives it only a copy. Compute "
+            "with a changed copy, as in `self.scale.clamp(max=5)`, or register them as a buffer."
+        )
     return WorkerError(
         "The forward or backward pass writes to trained weights, which in synchronous "
         "steps only the optimizer may change. Compute with a changed copy, as in "

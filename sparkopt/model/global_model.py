@@ -31,7 +31,7 @@ class GlobalModel:
     them.
     """
 
-    weights: Tensor  # the flat vector
+    weights: Tensor  # the flat vector, which is empty on the driver if it stays with the workers
     buffers: dict[str, Tensor] = field(default_factory=dict)
     extras: dict[str, Any] = field(default_factory=dict)
     loss_scale: float = 1.0
@@ -42,7 +42,8 @@ class GlobalModel:
 
     @classmethod
     def of(cls, state: State, layout: Layout) -> Self:
-        model = cls(layout.flatten(state.tensors))
+        has_weights = layout.shapes.keys() <= state.tensors.keys()
+        model = cls(layout.flatten(state.tensors) if has_weights else torch.empty(0, device="cpu"))
         if state.ema:
             model.ema = layout.flatten(state.ema).to(layout.exchange_dtype)
         for name, value in state.tensors.items():
@@ -52,7 +53,7 @@ class GlobalModel:
 
     def tensors(self, layout: Layout) -> dict[str, Any]:
         """A copy of the trained parameters and of the rest of the state, by name."""
-        views = layout.views(self.weights)
+        views = layout.views(self.weights) if len(self.weights) else {}
         narrow = {name: views[name].to(dtype) for name, dtype in layout.narrow.items()}
         return detached(views | narrow | self.buffers | self.extras)
 
@@ -124,8 +125,9 @@ class GlobalModel:
             return
         kinds = by_kind(self.buffers.values())
         for buffers, drift in zip(kinds, totals.drift(*map(length_of, kinds)), strict=True):
-            if not buffers or drift is None:
+            if not buffers:
                 continue
+            assert drift is not None
             # The workers' shares add up to one only to rounding, which a counter must not feel.
             whole, rounding = drift.round(), 32 * torch.finfo(drift.dtype).eps
             drift = whole.where((drift / whole - 1).abs() <= rounding, drift)

@@ -13,14 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sparkopt.compat.torch_internals import buffer_table, is_persistent
+from sparkopt.compat.torch_internals import BatchNorm, buffer_table, is_persistent
 from sparkopt.devices.transfers import copy_each
 from sparkopt.params.state import ATTRIBUTE
 
 ABSENT = ...  # the value of a plain attribute that has not been set
 COUNTER = "num_batches_tracked"  # batch norm's integer buffer, which moves at every step
 _EXTRA = "_extra_state"  # its name in a state_dict
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _LIKE_LISTS = list | set | deque
 _NOT_THE_USERS = sys.stdlib_module_names | {"torch", "numpy", "pyspark", "py4j", "sparkopt"}
 
@@ -97,7 +96,7 @@ class NamedState:
     def keep_counters_on_host(self) -> None:
         """On a GPU each would cost a launch in every pass, and a wait to be read."""
         for module in self.modules.values():
-            if isinstance(module, _BATCH_NORMS) and module.num_batches_tracked is not None:
+            if isinstance(module, BatchNorm) and module.num_batches_tracked is not None:
                 module.num_batches_tracked = module.num_batches_tracked.cpu()
 
     def set_buffers(self, values: Mapping[str, Tensor]) -> None:
@@ -136,7 +135,7 @@ class NamedState:
 
     @property
     def _device(self) -> torch.device:
-        return next(iter(self.parameters.values())).device
+        return next(p for root in self._roots.values() for p in root.parameters()).device
 
     @torch.no_grad()
     def set(self, name: str, value: Any) -> None:

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from sparkopt.comm import wire
@@ -54,6 +55,12 @@ def pack_for_workers(
     return buffer.getvalue()
 
 
+def pack_without_model(value: object) -> bytes:
+    """With empty modules, parameters on the meta device, and all the attributes of optimizers."""
+    _WithoutModel(buffer := io.BytesIO(), ()).dump(value)
+    return buffer.getvalue()
+
+
 def unpack_copy(data: bytes) -> Any:
     """Load the user's objects with classes of their own.
 
@@ -80,14 +87,16 @@ def float_dtypes_in(code: object) -> set[torch.dtype]:
     return found | {torch.float64} if finder.has_float64_array else found
 
 
-def move_captured_tensors(code: object, device: torch.device) -> None:
+def move_captured_tensors(
+    code: object, device: torch.device, without: Collection[Tensor] = ()
+) -> None:
     """Move in place the plain tensors that `code` holds as attributes or captures in functions.
 
     `Module.to` would leave those behind, and would split a buffer that has two names.
     """
     if device.type == "cpu":
         return
-    for tensor in _Finder(code).tensors:
+    for tensor in set(_Finder(code).tensors).difference(without):
         is_plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_quantized
         if is_plain and tensor.is_cpu and tensor.layout in (torch.strided, torch.sparse_coo):
             tensor.data = tensor.data.to(device)
@@ -132,6 +141,17 @@ class _Pickler(cloudpickle.Pickler):
         if reduced is not NotImplemented and (options := compile_arguments(part)):
             return _load_compiled, (uncompiled_function(part), options)  # a function, by value
         return reduced
+
+
+class _WithoutModel(_Pickler):
+    def reducer_override(self, part: Any) -> Any:
+        if isinstance(part, nn.Module):
+            return nn.Module, ()
+        if isinstance(part, nn.Parameter):
+            return _meta_parameter, (tuple(part.shape), part.dtype, part.requires_grad)
+        if isinstance(part, Optimizer):
+            return object.__new__, (type(part),), vars(part), None, None, _set_attributes
+        return super().reducer_override(part)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -210,6 +230,14 @@ def _reserve_hook_ids(module: nn.Module) -> None:
 
 def _load_parameter(data: bytes, requires_grad: bool, channels_last: bool = False) -> nn.Parameter:
     return nn.Parameter(_load_tensor(data, channels_last), requires_grad)
+
+
+def _meta_parameter(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool) -> Tensor:
+    return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad)
+
+
+def _set_attributes(target: object, attributes: dict[str, Any]) -> None:
+    vars(target).update(attributes)
 
 
 def _load_tensor(data: bytes, channels_last: bool, requires_grad: bool = False) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +32,14 @@ class Program:
     fits: bool = True  # or only predicts
     needs_target: bool = False  # since there is a label column
     may_pad: bool = False  # since there is `pad`, a `collate_fn` or a `transform`
+    build: Callable[[], nn.Module] | None = None  # until a worker has called it, `model` is empty
+
+    @classmethod
+    def of(cls, model: Any, *fields: Any, **more: Any) -> "Program":
+        """`model` may be the function that builds it."""
+        if isinstance(model, nn.Module) or not callable(model):
+            return cls(model, *fields, **more)
+        return replace(cls(nn.Module(), *fields, **more), build=model)
 
     @property
     def roots(self) -> dict[str, nn.Module]:
@@ -61,10 +69,14 @@ class Program:
         if taken := self.metrics.keys() & {"loss", "rows"}:
             raise ValueError(f"a metric cannot be named {taken.pop()!r}")
 
-    def to(self, device: torch.device) -> "Program":
-        """Most transforms are left to `Preparation`, which sees where their inputs are."""
-        move_captured_tensors((self.model, self.loss, self.metrics), device)
-        for part in (self.model, self.loss, *self.metrics.values()):
+    def to(self, device: torch.device, is_sharded: bool = False) -> "Program":
+        """Most transforms are left to `Preparation`, which sees where their inputs are.
+
+        The weights of a model that `is_sharded` next are left too, since they would not fit.
+        """
+        staying = [p for p in self.model.parameters() if p.dim()] if is_sharded else []
+        move_captured_tensors((self.model, self.loss, self.metrics), device, staying)
+        for part in (None if is_sharded else self.model, self.loss, *self.metrics.values()):
             if isinstance(part, nn.Module):
                 part.to(device)
         if isinstance(transform := self.transform, nn.Module):

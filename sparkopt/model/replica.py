@@ -7,13 +7,14 @@ from typing import Any
 
 import pyarrow as pa
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparkopt.comm.collectives import AllGatherObject
 from sparkopt.compat.torch_internals import version_of
 from sparkopt.data.tensors import Batch
 from sparkopt.devices.rng import fork_rng
 from sparkopt.model.batches import MicroBatches, Passes, RowsOf, seed_generators
+from sparkopt.model.building import built
 from sparkopt.model.changes.tracker import ChangeTracker
 from sparkopt.model.checks import checking, written_weights_error
 from sparkopt.model.evaluation import Evaluation, evaluate
@@ -46,17 +47,26 @@ class Replica:
     """
 
     def __init__(
-        self, pickled_program: bytes, plan: Plan, device: torch.device, spare_core: bool = False
+        self,
+        pickled_program: bytes,
+        plan: Plan,
+        device: torch.device,
+        spare_core: bool = False,
+        rank: int = 0,
     ) -> None:
+        """Only a fully sharded one belongs to a `rank`."""
         program: Program = unpack_copy(pickled_program)
-        self.model, self.plan, self.device = program.to(device).model, plan, device
+        del pickled_program  # which is as large as the model
+        build = partial(_built_for_training, program, plan) if program.build else None
+        program = (build() if build else program).to(device, plan.shards_model)
+        self.model, self.plan, self.device = program.model, plan, device
         state, self._side_effects = NamedState(program.roots), SideEffects()
         self.peers = Peers(self.model, plan)
-        store = SparseStore if plan.layout.tables else ParameterStore
-        self.store = store(self.model, state.parameters, plan, device)
-        self.changes = ChangeTracker(state, plan.layout.shapes)
         norms = local_batch_norms(self.model, plan).values()
         self._objective = Objective(program, device, plan.compiles, norms)
+        self.store = _store(self.model, state, plan, device, rank)
+        rebuild = (lambda: NamedState(build().roots)) if build else None
+        self.changes = ChangeTracker(state, self.store.parameters.keys(), rebuild)
         if not self._objective.is_compiled:  # which would need a compiler for the CPU too
             state.keep_counters_on_host()
         prefetches = program.preparation.is_custom and (spare_core or device.type != "cpu")
@@ -75,7 +85,7 @@ class Replica:
     def connect(self, rank: int, all_to_all: AllToAll, devices_agree: bool) -> None:
         """Some exchanges are only for GPUs, and some only for CPUs, so a mix has neither."""
         self.peers.connect(rank, all_to_all)
-        if devices_agree:
+        if devices_agree and not self.plan.shards_model:
             self.store.has_tail_on_host = self.device.type != "cpu"
             self._trimmer.all_to_all = all_to_all
 
@@ -128,7 +138,7 @@ class Replica:
                     del loss  # before the next pass needs the memory
             is_assigned = store.after_passes(keeps_writes=not self.plan.synchronous)
             if self.plan.synchronous and (is_assigned or self._weight_versions() != self._versions):
-                raise written_weights_error()
+                raise written_weights_error(self.plan)
         return total
 
     @property
@@ -256,3 +266,21 @@ class Replica:
             return whole_batch(needs, gathered, form)
         seed = partial(seed_generators, self.plan.seed, step.number, -1, self.device)
         return whole_batch(needs, gathered, form, rank, seed)
+
+
+def _built_for_training(program: Program, plan: Plan) -> Program:
+    program = built(program, plan.seed, plan.checksums)
+    if not program.model.training:
+        program.model.train()
+    return program
+
+
+def _store(
+    model: nn.Module, state: NamedState, plan: Plan, device: torch.device, rank: int
+) -> ParameterStore:
+    if plan.shards_model:
+        from sparkopt.params.fully_sharded import FullyShardedStore  # which needs a recent torch
+
+        return FullyShardedStore(model, state.parameters, plan, device, rank)
+    kind = SparseStore if plan.layout.tables else ParameterStore
+    return kind(model, state.parameters, plan, device)

@@ -80,8 +80,7 @@ class TotalsWriter:
         out[0].fill_(loss.total)  # assigning a number would make the host wait
         known[1].fill_(loss.count.to(known.device) if torch.is_tensor(loss.count) else loss.count)
         needs = self._needs is LossNeeds.TOTALS, self._needs is LossNeeds.OUTPUTS
-        used = (parameter.grad is not None for parameter in store.parameters.values())
-        flags = [has_effects, *needs, *_unit_flags(loss.unit), *used]
+        flags = [has_effects, *needs, *_unit_flags(loss.unit), *store.used()]
         if flags != self._flags:
             self._flags = flags
             self._uploaded = upload(torch.tensor(flags), known.device, known.dtype)

@@ -5,11 +5,11 @@ parameter whose gradient names a few rows, so it is exchanged by row and cut bet
 """
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import torch
@@ -96,7 +96,8 @@ class Layout:
             flat[self.extents[name]] = flat[self.extents[name]].to(dtype)
 
     def parts(self, shard: slice) -> Iterator[ParameterPart]:
-        for name, extent in self.extents.items():
+        first, last = bisect_right(self.offsets, shard.start), bisect_left(self.offsets, shard.stop)
+        for name, extent in islice(self.extents.items(), first - 1, last):
             start, stop = max(extent.start, shard.start), min(extent.stop, shard.stop)
             if start < stop:
                 shape, is_whole = self.shapes[name], (start, stop) == (extent.start, extent.stop)
@@ -132,6 +133,15 @@ class Layout:
             return min(edges[max(after - 1, 0) : after + 1], key=lambda edge: abs(edge - offset))
 
         return between([0, *(nearest(shard.stop) for shard in evenly(self.dense_size, shards))])
+
+    def row_cuts(self, shards: int) -> tuple[Cut, ...]:
+        """Each parameter between its rows, where `torch.chunk` would cut it."""
+
+        def cut(name: str, rows: int) -> Cut:
+            edges = (min(shard * -(-rows // shards), rows) for shard in range(shards + 1))
+            return tuple(self.of_rows(name, part) for part in between(list(edges)))
+
+        return tuple(cut(name, shape[0]) for name, shape in self.shapes.items())
 
     def of_rows(self, table: str, rows: slice) -> slice:
         """Where some rows of a table lie in the flat vector."""

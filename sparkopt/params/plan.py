@@ -59,6 +59,9 @@ class Plan:
     flags: Flags = field(default_factory=dict)  # the driver's
     loss_needs: LossNeeds = LossNeeds.NOTHING  # as far as the steps so far have shown
     trimming: Trimming | None = WHOLE  # None until a worker has checked
+    shards_model: bool = False  # then each parameter is a bucket, and a worker has only its rows
+    checksums: dict[str, str] | None = None  # of the tensors that `build` must make, if it is used
+    is_large: bool = False  # whether a process should keep no other replica, nor this one after it
 
     @cached_property
     def workers(self) -> int:

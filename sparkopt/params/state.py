@@ -1,5 +1,6 @@
 """Training state by parameter name, which fits any engine and any number of workers."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -59,7 +60,28 @@ class RecorderState:
     residuals: Keyed = field(default_factory=dict)
 
 
-LocalState = UpdateState | RecorderState | None
+class LazyTensor(ABC):
+    """One whose values stay in a file, or on a worker, until they are asked for."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @abstractmethod
+    def read(self) -> Tensor: ...
+
+    def read_flat(self, extent: slice) -> Tensor:
+        return self.read().view(-1)[extent]
+
+
+class Shards(dict[str, dict[Any, Any]]):
+    """The tensors of a fully sharded model that are cut as its parameters are, by kind and name.
+
+    The kinds are "model", "ema", "chosen" and "final", which are weights, and "optimizer", whose
+    keys are pairs of a parameter's name and an entry's.
+    """
+
+
+LocalState = UpdateState | RecorderState | Shards | None
 """What a worker keeps beside its replica, and what therefore differs between workers."""
 
 
@@ -77,13 +99,32 @@ class State:
     residual: dict[str, Tensor] = field(default_factory=dict)  # of BMUF's compressed updates
     # Calls a picklable function of a rank and its local state on every worker, if they are live.
     at_workers: Callable[[Callable[[int, Any], Any]], list[Any]] | None = None
+    # What the fields above lack, since the workers of a fully sharded model wrote it themselves.
+    stored: Shards = field(default_factory=Shards)
+
+    def read_stored(self) -> None:
+        """For workers that hold the whole model. The kinds that have no field here stay."""
+        self.tensors |= read_all(self.stored.pop("model", {}))
+        self.ema |= read_all(self.stored.pop("ema", {}))
+        for (name, key), entry in self.stored.pop("optimizer", {}).items():
+            assert self.update is not None
+            self.update.optimizer.setdefault(name, {})[key] = entry.read()
+
+
+def read_all(tree: Any) -> Any:
+    """A copy of some dicts, lists and tuples, with a tensor in place of each lazy one."""
+    if isinstance(tree, dict):
+        return type(tree)({key: read_all(value) for key, value in tree.items()})
+    if isinstance(tree, list | tuple):
+        return type(tree)(map(read_all, tree))
+    return tree.read() if isinstance(tree, LazyTensor) else tree
 
 
 def cut_state(update: UpdateState, plan: Plan, rank: int) -> UpdateState:
     """The state of the parameters, or parts of them, in one worker's shard."""
 
     def of(part: ParameterPart, value: Any) -> Any:
-        return part.of_parameter(value) if _per_element(value) else value
+        return part.of_parameter(value) if is_per_element(value) else value
 
     held = {
         part.name: {key: of(part, value) for key, value in update.optimizer[part.name].items()}
@@ -112,7 +153,7 @@ def join_states(shards: Iterable[UpdateState], plan: Plan) -> UpdateState:
     del shard  # so that each part is freed as soon as it has been joined
 
     def whole(name: str, values: list[Any]) -> Any:
-        if len(values) == 1 or not _per_element(values[0]):
+        if len(values) == 1 or not is_per_element(values[0]):
             return values[0]
         return torch.cat(values).view(plan.layout.shapes[name])
 
@@ -135,5 +176,5 @@ def on_device(
     }
 
 
-def _per_element(value: Any) -> bool:
+def is_per_element(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dim() > 0

@@ -1,7 +1,8 @@
 """The parameter store: it gives a replica its weights, and takes its gradients to the shards.
 
 This one is flat: a worker holds all the weights in one vector, and all the gradients in another.
-`params.sparse` extends it to embeddings whose gradients are sent by row.
+`params.sparse` extends it to embeddings whose gradients are sent by row, and `params.fully_sharded`
+to a model of which a worker holds only a part.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from sparkopt.comm import wire
 from sparkopt.comm.collectives import Collectives, ReduceScatter
 from sparkopt.devices.transfers import copy_each
-from sparkopt.params.layout import Layout, is_channels_last
+from sparkopt.params.layout import is_channels_last
 from sparkopt.params.lookups import Lookups
 from sparkopt.params.plan import Plan
 
@@ -40,11 +41,20 @@ class ParameterStore:
     def __init__(
         self, model: nn.Module, parameters: Mapping[str, Tensor], plan: Plan, device: torch.device
     ) -> None:
-        self._plan, layout = plan, plan.layout
+        self._plan = plan
         for name, parameter in parameters.items():
-            parameter.requires_grad_(name in layout.shapes)
+            parameter.requires_grad_(name in plan.layout.shapes)
+        self.has_tail_on_host = False
+        self.tail_on_host: Tensor | None = None
+        self.overlap: Callable[[], AbstractContextManager[None]] | None = None
+        self._take_over(model, parameters, device)
+
+    def _take_over(
+        self, model: nn.Module, parameters: Mapping[str, Tensor], device: torch.device
+    ) -> None:
+        plan, layout = self._plan, self._plan.layout
         self.parameters = {name: parameters[name] for name in layout.shapes}
-        self.weights = _flat_vector(layout, device)
+        self.weights = flat_vector(layout.size, layout.dtype, device)
         self._views = layout.views(self.weights)
 
         modules = model.modules() if self.weights.is_cuda else ()
@@ -60,10 +70,7 @@ class ParameterStore:
 
         self._lookups = Lookups(model.modules() if plan.synchronous and self.weights.is_cpu else ())
         self._buffer = self.tail = self.weights.new_empty(0, dtype=layout.exchange_dtype)
-        self.has_tail_on_host = False
-        self.tail_on_host: Tensor | None = None
         self.outgoing: dict[str, Tensor] = {}
-        self.overlap: Callable[[], AbstractContextManager[None]] | None = None
         self.already_sent: set[str] = set()
         self._has_hooks = False
 
@@ -117,6 +124,10 @@ class ParameterStore:
                 yield
         finally:
             self._lookups.by_rows = False
+
+    def used(self) -> list[bool]:
+        """Whether each trained parameter has a gradient."""
+        return [parameter.grad is not None for parameter in self.parameters.values()]
 
     def gradients(self) -> dict[str, Tensor]:
         """Those of the passes so far, in the form that a `Shard` takes."""
@@ -176,7 +187,7 @@ def _move_gradient(outgoing: Mapping[str, Tensor], name: str, parameter: Tensor)
         parameter.grad = write_gradient(gradient, place)
 
 
-def _flat_vector(layout: Layout, device: torch.device) -> Tensor:
+def flat_vector(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     if device.type == "cpu":
-        return wire.allocate(layout.size * layout.dtype.itemsize).view(layout.dtype)
-    return torch.empty(layout.size, dtype=layout.dtype, device=device)
+        return wire.allocate(size * dtype.itemsize).view(dtype)
+    return torch.empty(size, dtype=dtype, device=device)

@@ -17,7 +17,8 @@ class RunInfo:
     """What `Callback.on_fit_start` is told about a run.
 
     Attributes:
-        model: The caller's model. `Callback` says in which hooks it is current.
+        model: The caller's model. `Callback` says in which hooks it is current. It is None if the
+            workers build the model.
         parameters: The options of the trainer and the optimizer, as plain values.
         input_shapes: The shape and the dtype of one row, for each keyword that the model takes.
             The key of a single input is None.
@@ -42,7 +43,7 @@ class RunInfo:
         8 rows in 2 steps
     """
 
-    model: nn.Module
+    model: nn.Module | None
     parameters: dict[str, Any]
     input_shapes: dict[str | None, tuple[tuple[int, ...], str]]
     rows: int

@@ -105,7 +105,7 @@ class MLflowCallback(Callback):
         self._new_run().check()
 
     def on_fit_start(self, run: RunInfo) -> None:
-        if self.example_rows is not None and run.program is not None:
+        if self.example_rows is not None and run.program is not None and run.model is not None:
             from sparkopt.reporting.mlflow_model import check_example
 
             check_example(run, self.example_rows)
@@ -138,7 +138,7 @@ class MLflowCallback(Callback):
         totals |= {name: value for name, value in best.items() if value is not None}
         totals |= unlogged_metrics(result.history, fit.last_epoch)
         fit.run.log_totals(totals, len(result.history))
-        if self.log_model:
+        if self.log_model and fit.info.model is not None:
             self._log_models()
         fit.run.end("FINISHED")
         self._update_attributes(fit.run)

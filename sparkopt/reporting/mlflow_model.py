@@ -94,7 +94,7 @@ class Dependencies(NamedTuple):
 
 
 def save_model(run: RunInfo, example: Any, needs: Dependencies, folder: Path) -> None:
-    module = _for_serving(run.model)
+    module = _for_serving(run)
     code_paths, requirements = list(needs.code_paths), needs.pinned()
     options: dict[str, Any] = {}
     if "serialization_format" in inspect.signature(mlflow.pytorch.save_model).parameters:
@@ -114,9 +114,10 @@ def save_model(run: RunInfo, example: Any, needs: Dependencies, folder: Path) ->
         )
 
 
-def _for_serving(model: nn.Module) -> nn.Module:
+def _for_serving(run: RunInfo) -> nn.Module:
     """A copy that torch can save, without K-FAC's hooks, which would need this package to load."""
-    served = copy.deepcopy(model, _computed_weights(model)).cpu().eval()
+    assert run.model is not None
+    served = copy.deepcopy(run.model, _computed_weights(run.model)).cpu().eval()
     for module in reversed(list(served.modules())):
         if parametrize.is_parametrized(module):
             _remove_parametrizations(module)
@@ -183,7 +184,7 @@ def check_example(run: RunInfo, rows: pd.DataFrame) -> None:
 def save_pyfunc(run: RunInfo, rows: pd.DataFrame | None, needs: Dependencies, folder: Path) -> None:
     assert run.program is not None
     parts = {  # what `RowModel` needs, as plain values that a later version of the package can read
-        "model": _for_serving(run.model),
+        "model": _for_serving(run),
         "transform": run.program.transform,
         "collate_fn": run.program.collate_fn,
         "sources": list(map(asdict, _input_sources(run))),

@@ -65,12 +65,12 @@ class ScoringOptions:
 
     def program(
         self,
-        model: nn.Module,
+        model: nn.Module | Callable[[], nn.Module],
         transform: Callable[..., Any] | None,
         collate_fn: Callable[..., Any] | None,
     ) -> Program:
         skips = self.on_invalid == "skip"
-        program = Program(model, None, {}, transform, self.precision, collate_fn, skips, fits=False)
+        program = Program.of(model, None, {}, transform, self.precision, collate_fn, skips, False)
         program.check()
         return program
 

@@ -76,12 +76,15 @@ class _Packages(NamedTuple):
 
 
 def for_closure(spark: SparkSession, data: bytes) -> SupportsBytes:
-    """`data` in a form that a UDF may capture, even if a message of Spark Connect cannot hold it.
+    """`data` in a form that a UDF may capture, even if no heap or message could hold it.
 
-    Large data stays on the server until the session ends, since the UDF may run at any time.
+    The UDF may run at any time. So Spark frees the broadcasts when nothing refers to them, and over
+    Spark Connect large data stays on the server until the session ends.
     """
-    if not is_connect(spark) or len(data) <= _CLOSURE_BYTES:
+    if len(data) <= (_CLOSURE_BYTES if is_connect(spark) else _BROADCAST_BYTES):
         return data
+    if not is_connect(spark):
+        return Published.of_bytes(spark.sparkContext, data, ExitStack())
     starts, view = range(0, len(data), _PACKAGE_BYTES), memoryview(data)
     try:
         return _Packages([_upload(spark, view[at : at + _PACKAGE_BYTES]) for at in starts])

@@ -73,3 +73,9 @@ def diagnose(error: Exception, reads_input: bool = False) -> SparkOptError:
     if reads_input:
         return DataError(f"Spark could not compute the DataFrame: {cause}\n{details}")
     return ClusterError(f"A Spark job failed: {cause}\n{details}")
+
+
+def host_in(failure: str) -> str:
+    """That of the task which Spark's message says was lost."""
+    found = re.search(r"\(TID \d+\) \((\S+) executor", failure)
+    return found[1] if found else "a host that the executors' logs name"

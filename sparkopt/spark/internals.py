@@ -98,9 +98,10 @@ def java_causes(error: Exception) -> Iterator[JavaError]:
 # Executors and jobs. `status` has an estimate for each of these that fails.
 
 
-def max_concurrent_tasks(context: SparkContext) -> int:
+def max_concurrent_tasks(context: SparkContext, profile: Any = None) -> int:
     scala = context._jsc.sc()
-    return scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile())
+    default = scala.resourceProfileManager().defaultResourceProfile()
+    return scala.maxNumConcurrentTasks(profile._java_resource_profile if profile else default)
 
 
 def driver_heap(context: SparkContext) -> int:

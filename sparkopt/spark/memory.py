@@ -27,7 +27,7 @@ class Needs(NamedTuple):
     driver: int
 
 
-def check(conf: SparkConf, needs: Needs, workers: int) -> None:
+def check(conf: SparkConf, needs: Needs, workers: int, cpus: int | None = None) -> None:
     """Refuse a fit that cannot have the memory that it needs. `workers` run at once."""
     master = str(conf.get("spark.master"))
     is_local = is_local_master(master)
@@ -38,7 +38,7 @@ def check(conf: SparkConf, needs: Needs, workers: int) -> None:
             f"{_mib(machine)}; use a larger one{', or lower num_workers' * is_local}."
         )
     cores = int(conf.get("spark.executor.cores", "1"))
-    per_executor = min(max(tasks_on(cores, conf), 1), workers)
+    per_executor = min(max(tasks_on(cores, conf, cpus), 1), workers)
     advice = needs.worker * 5 // 4 + _INTERPRETER
     need = f"A worker needs at least {_mib(needs.worker)} MiB for this model"
     python = size(conf, _PYSPARK, 0)

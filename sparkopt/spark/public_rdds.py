@@ -57,6 +57,10 @@ class PublicBlobs(Blobs):
     def rdd(self) -> RDD:
         return self.elements.mapPartitions(_joined)
 
+    @property
+    def _underlying(self) -> RDD:
+        return self.elements
+
     def map(self, task: Task) -> Self:
         return type(self)(self._piped(lambda *given: _split(task(*given))), self.source)
 

@@ -14,6 +14,7 @@ from typing import Any, Self
 from pyspark import RDD, SparkContext, StorageLevel
 from pyspark.sql import DataFrame
 
+from sparkopt.spark.profiles import TaskResources
 from sparkopt.spark.tasks import run_task
 
 Task = Callable[[int, Iterable[bytes]], Iterable[Any]]
@@ -57,6 +58,16 @@ class Blobs(ABC):
     @abstractmethod
     def map(self, task: Task) -> Self:
         """Run `task`, which yields (key, bytes), on each partition."""
+
+    def with_resources(self, wanted: TaskResources) -> Self:
+        """For the tasks of the stage that reads it."""
+        if wanted:
+            wanted.given_to(self._underlying)
+        return self
+
+    @property
+    def _underlying(self) -> RDD:
+        return self.rdd
 
     @abstractmethod
     def only(self, first: int, last: int | None = None) -> Self:

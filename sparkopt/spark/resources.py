@@ -16,6 +16,7 @@ from sparkopt.devices.gpus import Gpus, no_cuda, survey
 from sparkopt.errors import ClusterError, missing_module, not_loaded
 from sparkopt.spark import settings, status
 from sparkopt.spark.broadcasts import Published
+from sparkopt.spark.profiles import AS_THE_SESSION, TaskResources
 from sparkopt.spark.tasks import run_task
 
 if TYPE_CHECKING:
@@ -35,12 +36,17 @@ def check_gpu_resources(context: SparkContext) -> None:
         )
 
 
-def await_slots(context: SparkContext, wanted: int, seconds: float | None = None) -> int:
-    """Wait for `wanted` slots, and give their count. By default it waits only during start-up."""
+def await_slots(
+    context: SparkContext,
+    count: int,
+    seconds: float | None = None,
+    wanted: TaskResources = AS_THE_SESSION,
+) -> int:
+    """Wait for so many slots, and give their count. By default it waits only during start-up."""
     if seconds is None:
         seconds = context.startTime / 1000 + _REGISTRATION_SECONDS - time.time()
     deadline = time.monotonic() + (0 if settings.is_local(context) else seconds)
-    while (slots := status.task_slots(context)) < wanted and time.monotonic() < deadline:
+    while (slots := status.task_slots(context, wanted)) < count and time.monotonic() < deadline:
         time.sleep(0.2)
     return slots
 
@@ -78,7 +84,7 @@ def check_result_size(context: SparkContext, size: int) -> None:
 
 
 def probe_executors(
-    context: SparkContext, program: Published, tasks: int, device: str | None
+    context: SparkContext, program: Published, tasks: int, device: str | None, wanted: TaskResources
 ) -> list[Gpus]:
     """Have the executors load the pickled program, which also warms their Python workers.
 
@@ -100,10 +106,10 @@ def probe_executors(
         except Exception as error:
             yield "failed", f"{type(error).__name__}: {error}"
         else:
-            wanted = device != "cpu"
-            yield from run_task(lambda *_: [("gpus", wanted and survey(TaskContext.get()))], 0, ())
+            looks = device != "cpu"
+            yield from run_task(lambda *_: [("gpus", looks and survey(TaskContext.get()))], 0, ())
 
-    answers = context.parallelize([], tasks).mapPartitions(load).collect()
+    answers = wanted.given_to(context.parallelize([], tasks).mapPartitions(load)).collect()
     findings = dict(answers)
     if "missing" in findings:
         raise missing_module(findings["missing"])
@@ -119,10 +125,10 @@ class Hardware(NamedTuple):
     exclusive_gpus: bool = False  # whether each has a GPU to itself
 
 
-def count_gpus(context: SparkContext) -> int:
+def count_gpus(context: SparkContext, wanted: TaskResources = AS_THE_SESSION) -> int:
     """The cluster's GPUs. If Spark does not schedule them, a task on each executor looks."""
-    if amount := settings.gpus_a_task(context):
-        return math.ceil(status.task_slots(context) / max(math.floor(1 / amount), 1))
+    if amount := wanted.gpus_in(context):
+        return math.ceil(status.task_slots(context, wanted) / max(math.floor(1 / amount), 1))
     executors = status.executors(context)
     task = partial(run_task, lambda *_: [survey(TaskContext.get())])
     found = context.parallelize([], max(executors, 1)).mapPartitionsWithIndex(task).collect()

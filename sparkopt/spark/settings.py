@@ -33,9 +33,12 @@ def scales(context: SparkContext) -> bool:
     return autoscales or is_enabled(context, "spark.dynamicAllocation.enabled")
 
 
-def tasks_on(cores: int, conf: SparkConf) -> int:
-    cpus_a_task = float(conf.get("spark.task.cpus", "1"))
-    return int(round(cores / cpus_a_task, 6))  # ten tasks of 0.1 fit on a core
+def tasks_on(cores: int, conf: SparkConf, cpus: int | None = None) -> int:
+    return int(round(cores / (cpus or cpus_a_task(conf)), 6))  # ten tasks of 0.1 fit on a core
+
+
+def cpus_a_task(conf: SparkConf) -> float:
+    return float(conf.get("spark.task.cpus", "1"))
 
 
 def gpus_a_task(context: SparkContext) -> float:

@@ -13,6 +13,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sparkopt.spark import internals, settings
+from sparkopt.spark.profiles import AS_THE_SESSION, TaskResources
 
 if TYPE_CHECKING:
     from pyspark import SparkContext, SparkStageInfo
@@ -20,10 +21,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def task_slots(context: SparkContext) -> int:
+def task_slots(context: SparkContext, wanted: TaskResources = AS_THE_SESSION) -> int:
     """How many tasks the live executors can run at once, busy or not."""
-    slots = _ask_jvm(internals.max_concurrent_tasks, context)
-    return settings.tasks_on(_cores(context), context.getConf()) if slots is None else slots
+    profile = wanted.profile(context) if wanted else None
+    if (slots := _ask_jvm(internals.max_concurrent_tasks, context, profile)) is not None:
+        return slots
+    return settings.tasks_on(_cores(context), context.getConf(), wanted.cpus)
 
 
 def counts_slots(context: SparkContext) -> bool:
@@ -32,10 +35,13 @@ def counts_slots(context: SparkContext) -> bool:
     return is_asked or settings.is_local(context)
 
 
-def most_slots(context: SparkContext) -> int:
+def most_slots(context: SparkContext, wanted: TaskResources = AS_THE_SESSION) -> int:
     """The most task slots that this application has had at once."""
     changes = sorted(_ask_jvm(internals.slot_changes, context) or ())
-    return max(accumulate(change for _, change in changes), default=0) or task_slots(context)
+    most = max(accumulate(change for _, change in changes), default=0) or task_slots(context)
+    if wanted and (now := task_slots(context)):
+        return most * task_slots(context, wanted) // now
+    return most
 
 
 def executors(context: SparkContext) -> int:

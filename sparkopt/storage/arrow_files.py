@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 from pyarrow import ArrowException, fs
 
@@ -63,6 +63,9 @@ class ArrowFiles:
     def read(self, path: str) -> bytes:
         with self.filesystem.open_input_stream(self.root + path, compression=None) as file:
             return file.read()
+
+    def open(self, path: str) -> BinaryIO:
+        return self.filesystem.open_input_file(self.root + path)
 
     def write(self, path: str, content: Iterable[bytes | memoryview]) -> None:
         self._create_parent(path)

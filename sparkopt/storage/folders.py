@@ -10,9 +10,9 @@ import copy
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 from sparkopt.spark.redaction import redact
 from sparkopt.storage.arrow_files import ArrowFiles
@@ -26,6 +26,9 @@ logger = logging.getLogger("sparkopt")
 
 # Hadoop would take the options for a part of the name, and ignores a key in an S3 URI.
 _LOGIN_OR_OPTIONS = re.compile(r"://(\*\*\*@|.*\?[\w.-]+=)")
+
+Content = bytes | Iterable[bytes | memoryview]
+"""That of a file, whole or in pieces that are made one at a time."""
 
 
 class Folder:
@@ -86,9 +89,15 @@ class Folder:
         with _redacted_errors():
             return self._files.read(f"{self._path}/{name}")
 
-    def write(self, name: str, *content: bytes | memoryview) -> None:
+    def open(self, name: str) -> BinaryIO:
+        """To read parts of a file."""
         with _redacted_errors():
-            self._files.write(f"{self._path}/{name}", content)
+            return self._files.open(f"{self._path}/{name}")
+
+    def write(self, name: str, content: Content) -> None:
+        with _redacted_errors():
+            pieces = [content] if isinstance(content, bytes) else content
+            self._files.write(f"{self._path}/{name}", pieces)
 
     def move(self, name: str, target: str) -> None:
         """Move a file, replacing any target. The source is removed only once the move is done."""

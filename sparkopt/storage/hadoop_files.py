@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 from sparkopt.spark import interrupts
 from sparkopt.spark.internals import HadoopPath, java_causes
@@ -65,10 +65,15 @@ class HadoopFiles:
             return self._fs.getFileStatus(self._at(path).path).getLen()
 
     def read(self, path: str) -> bytes:
+        with self.open(path) as file:
+            return file.read()
+
+    def open(self, path: str) -> BinaryIO:
+        """A copy on this machine's disk, which is gone once it is closed."""
         with _scratch_file() as local:
             with _calling_java():
                 self._at(path).download(local)
-            return local.read_bytes()
+            return local.open("rb")
 
     def write(self, path: str, content: Iterable[bytes | memoryview]) -> None:
         with _scratch_file() as local:

@@ -140,13 +140,13 @@ class Loop:
                 self._send_again()
         else:
             self._reporter.start()
-        self._warnings.warn(notices(objects.model))
+        self._warnings.warn(objects.built.notices if objects.built else notices(objects.model))
 
     def _train_through_losses(self) -> Position:
         """Gives the position to report."""
         failures, failed_at, load_state = 0, -1, self._snapshots.first_state
         if not self._steps_left() and self._milestones.is_complete(self.position):
-            self.objects.adopt(load_state())
+            self._adopt(load_state())
             return self.position
         while True:
             try:
@@ -204,7 +204,7 @@ class Loop:
             last, edit = self._milestones.finish(engine, self.position)
             self._edit = edit or self._edit
             with self._timings.of("checkpoints"):
-                self._bring_back(engine)
+                self._bring_back(engine, last)
         return last
 
     def _apply(self, edit: Edit, state: State) -> State:
@@ -238,16 +238,22 @@ class Loop:
                 [f"Training goes on, and will try again to take a snapshot. {error}"]
             )
 
-    def _bring_back(self, engine: Engine) -> None:
+    def _bring_back(self, engine: Engine, last: Position) -> None:
         began_at = time.monotonic()
         with self._state_of(engine) as state:
             if self._edit is not None:
                 state = self._apply(self._edit, state)
             if self._options.checkpoint_dir is not None and self.position.steps > self._run.step:
                 try:
-                    self._snapshots.take(self.position, state, began_at)
+                    self._snapshots.take(self.position, state, began_at, last)
                 except CheckpointError as error:
+                    if self.objects.built:
+                        raise _result_lost(error) from error
                     self._unsaved = error
+            self._adopt(state)
+
+    def _adopt(self, state: State) -> None:
+        if not self.objects.built:
             self.objects.adopt(state)
 
     @contextmanager
@@ -329,6 +335,8 @@ class Loop:
 
     def _fall_back(self) -> None:
         """Leave the user's objects at the last snapshot, consistent with each other."""
+        if self.objects.built:
+            return
         try:
             self.position, state = self._snapshots.go_back()
             self.objects.adopt(state)
@@ -340,7 +348,8 @@ class Loop:
             )
 
     def _conclude(self, last: Position) -> FitResult:
-        self.objects.end_fit()
+        if not self.objects.built:
+            self.objects.end_fit()
         if last.chosen:
             self.objects.load_tensors(last.chosen)
         stopping, last = self._options.early_stopping, last.copy()
@@ -377,7 +386,7 @@ class Loop:
         parameters = vars(self._options) | vars(length)
         parameters |= {"num_workers": self._workers, "epochs": epochs} | self._placement()
         return RunInfo(
-            model=self.objects.model,
+            model=None if self.objects.built else self.objects.model,
             parameters=parameters | self.objects.hyperparameters(),
             input_shapes=self._training.input_shapes,
             rows=self._order.rows,
@@ -413,4 +422,11 @@ def _lost_too_often(times: int, step: int, last: Exception) -> WorkerLostError:
     return WorkerLostError(
         f"Workers were lost {times} times with no progress past step {step}; look for a lack of "
         f"memory in the executors' logs, or raise `max_retries`.\n{last}"
+    )
+
+
+def _result_lost(error: CheckpointError) -> CheckpointError:
+    return CheckpointError(
+        "Training has finished, but the last checkpoint, which is its result, was not written; "
+        f"mend that and run the fit again, which goes on from the checkpoint before. {error}"
     )

@@ -2,9 +2,8 @@
 
 import math
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -57,13 +56,19 @@ class Milestones:
         """
         if self._lacks_chosen(position):
             with self.timings.of("validation"):
-                position.chosen = _tensors(engine, self._weights(engine))
+                position.chosen = engine.tensors(self._weights(engine))
         last = position.copy()
-        records = self._measure(engine, last, last.validation is None, last.epoch_steps > 0)
+        due = last.validation is None, last.epoch_steps > 0
+        records = self._measure(engine, last, *due, kind="final")
         return last, self._report(engine, last, *records)
 
     def _measure(
-        self, engine: Engine, position: Position, validates: bool, ends_epoch: bool
+        self,
+        engine: Engine,
+        position: Position,
+        validates: bool,
+        ends_epoch: bool,
+        kind: str = "chosen",
     ) -> tuple[Record | None, Record | None]:
         validates, weights = validates and self.has_validation, self._weights(engine)
         with self.timings.of("validation"):
@@ -75,7 +80,7 @@ class Milestones:
                 position.history[-1] |= position.validation or {}
             is_news = validates or ends_epoch
             if is_news and self.stopping and self.stopping.best_step(position) == position.steps:
-                position.chosen = _tensors(engine, weights)
+                position.chosen = engine.tensors(weights, kind)
         return (
             position.validations[-1] if validates else None,
             position.history[-1] if ends_epoch else None,
@@ -108,7 +113,7 @@ class Milestones:
 
     def _show_model(self, engine: Engine) -> Watch:
         weights = self._weights(engine)
-        self.objects.load_tensors(tensors := _tensors(engine, weights))
+        self.objects.load_tensors(tensors := engine.tensors(weights))
         collect = partial(engine.algorithm.collect, engine, lambda state: state)
         return Watch(self.objects, tensors.keys(), weights is not None, collect)
 
@@ -118,11 +123,3 @@ class Milestones:
     def _lacks_chosen(self, position: Position) -> bool:
         ends_with_others = self.stopping is None and self.objects.evaluates_other_weights
         return ends_with_others and position.chosen is None
-
-
-def _tensors(engine: Engine, weights: Round[Tensor] | None) -> dict[str, Any]:
-    """The model's tensors by name, with the weights that the round gives if there is one."""
-    model = engine.model()
-    if weights is not None:
-        model = replace(model, weights=engine.run([weights])[0][0])
-    return model.tensors(engine.plan.layout)

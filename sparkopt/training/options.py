@@ -9,11 +9,13 @@ import numpy as np
 from sparkopt.algorithms.objects import UserObjects
 from sparkopt.comm.collectives import between
 from sparkopt.comm.compression import CODECS
+from sparkopt.devices.allocator import LARGE_MODEL_BYTES
 from sparkopt.devices.flags import current_flags
 from sparkopt.engines.engine import Engine, EngineOptions
 from sparkopt.model.program import PRECISIONS
 from sparkopt.optim.checks import require_choice, require_integer, require_number
 from sparkopt.params.plan import WHOLE, Plan
+from sparkopt.spark.profiles import TaskResources
 from sparkopt.training.stopping import EarlyStopping
 
 # By name, since a Spark Connect client may be unable to import those that need RDDs.
@@ -49,6 +51,9 @@ class TrainerOptions:
     slot_timeout: float
     allow_unencrypted: bool
     shard_optimizer: bool | None
+    shard_model: bool
+    cpus_per_worker: int | None
+    gpus_per_worker: float | None
     device: str | None
     backend: str | None
     compression: str | None
@@ -62,12 +67,25 @@ class TrainerOptions:
         given = {name: value for name, value in vars(self).items() if value is not None}
         for name in ("batch_size", "keep_checkpoints"):
             require_integer(name, getattr(self, name), 1)
-        for name in given.keys() & {"num_workers", "min_workers", "micro_batch_size"}:
+        for name in given.keys() & {
+            "num_workers",
+            "min_workers",
+            "micro_batch_size",
+            "cpus_per_worker",
+        }:
             require_integer(name, given[name], 1)
         for name in given.keys() & {"clip_grad_norm", "clip_grad_value", "timeout"}:
             require_number(name, given[name], ends="()")
         if self.ema_decay is not None:
             require_number("ema_decay", self.ema_decay, 0, 1)
+        if (gpus := self.gpus_per_worker) is not None:
+            require_number("gpus_per_worker", gpus)
+            if 0.5 < gpus != 1:
+                raise ValueError(
+                    f"a worker trains on one GPU, so gpus_per_worker must be 1, or at most 0.5 to "
+                    f"share one, not {gpus}"
+                )
+        require_choice("shard_model", self.shard_model, (False, True))
         require_choice("compile", self.compile, (False, True))
         require_choice("split_by_length", self.split_by_length, (False, True))
         require_integer("max_retries", self.max_retries, 0)
@@ -93,7 +111,9 @@ class TrainerOptions:
             raise ValueError(
                 f"min_workers={self.min_workers} exceeds num_workers={self.num_workers}"
             )
-        if (engine := self.engine or "rdd") not in ("barrier", "auto"):
+        if self.shard_model:
+            self._check_sharding()
+        elif (engine := self.engine or "rdd") not in ("barrier", "auto"):
             if self.shard_optimizer is False:
                 raise ValueError(f'engine="{engine}" always shards the optimizer')
             if self.backend is not None:
@@ -101,14 +121,33 @@ class TrainerOptions:
         if self.work_dir is not None and self.engine in ("rdd", "barrier", "local"):
             raise ValueError(f'work_dir is for engine="dataframe", and not "{self.engine}"')
 
+    def _check_sharding(self) -> None:
+        clashes = {
+            f'engine="{self.engine}": it needs "barrier"': self.engine
+            not in (None, "auto", "barrier"),
+            'work_dir: it needs engine="barrier"': self.work_dir is not None,
+            "shard_optimizer=False": self.shard_optimizer is False,
+            "compression": self.compression is not None,
+            "compile=True": self.compile,
+        }
+        if clash := next(filter(clashes.get, clashes), None):
+            raise ValueError(f"shard_model=True cannot go with {clash}")
+
+    @property
+    def resources(self) -> TaskResources:
+        return TaskResources(self.cpus_per_worker, self.gpus_per_worker)
+
     @property
     def engine_class(self) -> type[Engine]:
+        if self.shard_model:
+            return resolve_name("sparkopt.engines.barrier.sharded_engine:ShardedEngine")
         return resolve_name(_ENGINES[self.engine])
 
     @property
     def engine_options(self) -> EngineOptions:
+        waits = self.timeout, self.slot_timeout
         return EngineOptions(
-            self.timeout, self.slot_timeout, self.min_workers, self.allow_unencrypted, self.backend
+            *waits, self.min_workers, self.allow_unencrypted, self.backend, self.resources
         )
 
     def check_for(self, objects: UserObjects) -> None:
@@ -128,6 +167,9 @@ class TrainerOptions:
         needs_all = any(found.cutting_between_modules for found in objects.findings)
         if needs_all and objects.synchronous and self.shard_optimizer is not False:
             cuts = (between([0, *[objects.layout.dense_size] * workers]),)  # the first has them all
+        if self.shard_model:
+            cuts = objects.layout.row_cuts(workers)
+        may_trim = self.split_by_length and objects.may_trim and not self.shard_model
         return Plan(
             seed=self.seed % 2**64,
             layout=objects.layout,
@@ -145,5 +187,8 @@ class TrainerOptions:
             connected=self.engine_class.connects_workers,
             codec=CODECS[self.compression],
             flags=current_flags(),
-            trimming=None if self.split_by_length and objects.may_trim else WHOLE,
+            trimming=None if may_trim else WHOLE,  # each pass would gather a sharded model again
+            shards_model=self.shard_model,
+            checksums=objects.built.checksums if objects.built else None,
+            is_large=objects.trained_bytes() + objects.frozen_bytes() >= LARGE_MODEL_BYTES,
         )

@@ -51,7 +51,8 @@ class Reporter:
     def shows_model(self, hook: str) -> bool:
         """Whether code of the user's runs in this hook, and so may look at the model."""
         modules = (getattr(getattr(c, hook), "__module__", "") or "" for c in self._callbacks)
-        return any(not module.startswith("sparkopt.") for module in modules)
+        is_there = self._run.model is not None
+        return is_there and any(not module.startswith("sparkopt.") for module in modules)
 
     def start(self) -> None:
         for callback in self._callbacks:

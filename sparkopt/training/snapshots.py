@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +13,10 @@ from sparkopt.checkpoint.store import Checkpoints
 from sparkopt.data.dealing import SAVE_FIRST
 from sparkopt.engines.engine import FitContext
 from sparkopt.errors import CheckpointError, DataError
+from sparkopt.model.building import first_difference
+from sparkopt.model.state_dicts import describe_state_dict
 from sparkopt.params.optimizer_spec import group_options
-from sparkopt.params.state import State
+from sparkopt.params.state import State, read_all
 from sparkopt.spark.redaction import redact
 from sparkopt.training.length import Length
 from sparkopt.training.options import TrainerOptions
@@ -47,6 +50,7 @@ class Snapshots:
         self._identity: dict[str, Any] = objects.identity() | {
             "seed": options.seed,
             "batch_size": options.batch_size,
+            "model from a function": True if objects.built else None,
             "number of schedulers": len(schedules),
             # Only the best weights by this measure were kept.
             "early stopping": stopping and (stopping.monitor, stopping.mode, stopping.min_delta),
@@ -59,11 +63,13 @@ class Snapshots:
             if (trained := run["position"].get("trained")) == self._identity["trained parameters"]:
                 run["identity"]["trained parameters"] = trained  # as a callback left them
             self._check_identity(run["identity"], state.tensors)
+            self._check_built(run, state.tensors)
             # Now, because they reach the workers inside the pickled model.
             with objects.in_training_modes():
                 for name, value in (frozen or {}).items():
                     objects.named.set(name, value)
             self.options = replace(options, **run.get("clipping", {}))
+        self._for_readers = _for_readers(objects) if options.checkpoint_dir else {}
         store.claim()
 
     def begin(self, position: Position, fit: FitContext, length: Length) -> Position:
@@ -84,7 +90,7 @@ class Snapshots:
         if found is not None:
             if not position.steps:
                 self._warn_of_overrides(found.run)
-            position = self._load(found.run)
+            position = self._load(found)
             self._first_hyperparameters |= found.run.get("first_hyperparameters", {})
             logger.warning("Resuming from step %d of %s.", position.steps, self._store.folder)
         steps = fit.order.steps
@@ -113,13 +119,21 @@ class Snapshots:
         """Take snapshots as often as is best for a run that has lost so many workers by now."""
         self._losses = losses
 
-    def take(self, position: Position, state: State, began_at: float) -> None:
-        """Only a checkpoint that may outlive the user's model needs its frozen parameters."""
+    def take(
+        self, position: Position, state: State, began_at: float, last: Position | None = None
+    ) -> None:
+        """Only a checkpoint that may outlive the user's model needs its frozen parameters.
+
+        The `last` position of a fit may have chosen other weights, which no later fit goes on with.
+        """
+        run = self._run(position) | self._for_readers
+        if last is not None and last.chosen is not position.chosen:
+            run["final"] = last.chosen
         try:
             with self._objects.in_training_modes():
                 frozen = {} if self.options.checkpoint_dir is None else self._objects.frozen()
                 unmoved = {name: p for name, p in frozen.items() if name not in state.tensors}
-                self._store.write(position.steps, Checkpoint(self._run(position), state, unmoved))
+                self._store.write(position.steps, Checkpoint(run, state, unmoved))
         finally:
             self._taken_at = time.monotonic()
             self._cost = self._taken_at - began_at
@@ -127,7 +141,7 @@ class Snapshots:
     def go_back(self) -> tuple[Position, State]:
         """Put the driver's side back to this fit's last snapshot, and give the engine's side."""
         newest = self._store.newest_own() or Checkpoint(self._first_run, self.first_state())
-        return self._load(newest.run), newest.state
+        return self._load(newest), newest.state
 
     def _interval(self) -> float:
         if self.options.checkpoint_interval is not None:
@@ -149,7 +163,16 @@ class Snapshots:
             "first_hyperparameters": self._first_hyperparameters,
         }
 
-    def _load(self, run: dict[str, Any]) -> Position:
+    def _load(self, checkpoint: Checkpoint) -> Position:
+        """Also leaves in its state only the shards that this fit's workers are to read."""
+        run, state, _ = checkpoint
+        state.stored.pop("final", None)
+        if not (self.options.shard_model and self._objects.built):
+            state.read_stored()
+            if chosen := read_all(state.stored.pop("chosen", {})):
+                run["position"]["chosen"] |= chosen
+        elif self.options.early_stopping is None:
+            state.stored.pop("chosen", None)
         self._schedules.load_state_dict(run["schedules"])
         self._objects.load_counters(run["counters"])
         return Position.from_tree(run["position"])
@@ -176,6 +199,17 @@ class Snapshots:
                     ", ".join(f"{key}={value!r}" for key, value in changed.items()),
                 )
 
+    def _check_built(self, run: dict[str, Any], stored: Collection[str]) -> None:
+        if (built := self._objects.built) is not None:
+            known = {*stored, *self._objects.layout.shapes}
+            ours = {name: crc for name, crc in built.checksums.items() if name not in known}
+            if name := first_difference(ours, {name: run["built"].get(name) for name in ours}):
+                raise CheckpointError(
+                    f"The model that was built differs in {name!r} from the one that the run in "
+                    f"{self._store.folder} began with, and a checkpoint does not hold what "
+                    "training leaves alone; build it as before, or use another checkpoint_dir."
+                )
+
     def _check_identity(self, saved: dict[str, Any], tensors: dict[str, Any]) -> None:
         stored, ours = dict(saved["shapes"]), self._identity["shapes"]
         for name in ours.keys() & tensors.keys():
@@ -196,6 +230,14 @@ class Snapshots:
                 f"The checkpoint in {self._store.folder} is of another run: "
                 f"{'; '.join(differences[:3])}. Undo the change, or use another checkpoint_dir."
             )
+
+
+def _for_readers(objects: UserObjects) -> dict[str, Any]:
+    """What `load_weights` needs to know of the model."""
+    if objects.built:
+        return {"state_dict": objects.built.state_dict, "built": objects.built.checksums}
+    with objects.in_training_modes():
+        return {"state_dict": describe_state_dict(objects.model)}
 
 
 def _clipping(options: TrainerOptions) -> dict[str, float | None]:

@@ -22,7 +22,7 @@ class SpilledState:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._file.writelines(wire.frames({name: getattr(state, name) for name in _SPILLED}))
-        self._held = State({}, workers=state.workers, local=state.local)
+        self._held = State({}, workers=state.workers, local=state.local, stored=state.stored)
 
     def state(self) -> State:
         if self._file is None:

@@ -32,7 +32,7 @@ from sparkopt.params.store import ParameterStore
 T = TypeVar("T")
 
 
-def _timed(method: Callable[..., T]) -> Callable[..., T]:
+def timed_exchange(method: Callable[..., T]) -> Callable[..., T]:
     @wraps(method)
     def timed(self: "GroupCollectives", *arguments: Any, **keywords: Any) -> T:
         began_at = time.perf_counter()
@@ -57,7 +57,7 @@ class GroupCollectives:
         self.seconds = 0.0  # spent in collectives
         self._begun = 0  # of the buckets, in the background
         self._overlap: Overlap | None = None
-        if len(plan.cuts) > 1 and group.uses_network:
+        if len(plan.cuts) > 1 and group.uses_network and not plan.shards_model:
             self._background = Background(group.device)
             self._overlap = Overlap(plan, store, self.begin_sum)
 
@@ -72,19 +72,19 @@ class GroupCollectives:
         vector = self._store.buffer(bucket.stop)[bucket]
         self._background.run(partial(self._sum, vector, self._cuts[-self._begun]))
 
-    @_timed
+    @timed_exchange
     def all_to_all(self, objects: Sequence[Any]) -> list[Any]:
         return self._group.all_to_all(objects)
 
-    @_timed
+    @timed_exchange
     def all_gather_object(self, collective: AllGatherObject) -> list[Any]:
         return self._group.all_gather_objects(collective.item)
 
-    @_timed
+    @timed_exchange
     def all_reduce(self, statistics: AllReduce) -> AllReduce:
         return self._group.sums_and_maxima(statistics) if self._plan.sharded else statistics
 
-    @_timed
+    @timed_exchange
     def reduce_scatter(self) -> Scattered:
         (vector, on_host), plan, overlap = self._latest(ReduceScatter), self._plan, self._overlap
         tail = vector[plan.layout.dense_size :]
@@ -103,12 +103,12 @@ class GroupCollectives:
             self._group.all_reduce_on_host(on_host)
         return Scattered([vector[where] for where in self._slices], tail, on_host)
 
-    @_timed
+    @timed_exchange
     def reduce_by_key(self, topic: str) -> Keyed:
         (sent,) = (c for c in self.sent if isinstance(c, ReduceByKey) and c.topic == topic)
         return self._group.keyed_sums(sent.terms, sent.route)
 
-    @_timed
+    @timed_exchange
     def all_gather(self, into: Tensor) -> Any:
         shard, plan, group = self._latest(AllGather), self._plan, self._group
         if shard.values[0].untyped_storage().data_ptr() != into.untyped_storage().data_ptr():
@@ -125,14 +125,14 @@ class GroupCollectives:
                     rows.write(into)
         return shard.common
 
-    @_timed
+    @timed_exchange
     def reduce_to_driver(self) -> ReduceToDriver:
         """Every worker holds the global model, so every worker gets the sum."""
         vector, terms = self._latest(ReduceToDriver)
         self._group.all_reduce(vector)
         return ReduceToDriver(vector, None if terms is None else self._group.shared_sums(terms))
 
-    @_timed
+    @timed_exchange
     def gather_object(self) -> list[Any]:
         items = [sent.item for sent in self.sent if isinstance(sent, GatherObject)]
         return [item for theirs in self._group.all_gather_objects(items) for item in theirs]
@@ -141,14 +141,14 @@ class GroupCollectives:
     def part(self) -> slice:
         return self._plan.codec_cut[self._group.rank]
 
-    @_timed
+    @timed_exchange
     def reduce_compressed(self) -> Tensor:
         (vector, remainder), plan = self._latest(ReduceCompressed), self._plan
         assert plan.codec is not None
         self._group.sum_encoded(vector, plan.codec_cut, plan.codec, remainder)
         return vector[self.part]
 
-    @_timed
+    @timed_exchange
     def all_gather_parts(self, values: Tensor) -> Iterable[tuple[slice, Tensor]]:
         parts = self._group.all_gather_parts(values, self._group.all_gather_objects(len(values)))
         return zip(self._plan.codec_cut, parts, strict=True)

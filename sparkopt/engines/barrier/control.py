@@ -82,6 +82,7 @@ class ControlServer:
             advertised_host, self._server.getsockname()[1], secrets.token_bytes(32)
         )
         self.hosts: dict[int, str] = {}
+        self.left: list[int] = []  # the ranks that have hung up, in that order
         self._streams: set[socket.socket] = set()
         self._workers: dict[int, Connection] = {}
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
@@ -134,6 +135,7 @@ class ControlServer:
             self._streams.discard(stream)
             _hang_up(stream)
             if rank is not None:
+                self.left.append(rank)
                 self.events.put(Event(rank, "left"))
 
 

@@ -25,7 +25,7 @@ from sparkopt.engines.barrier.worker import BarrierWorker, Introduction, Launch,
 from sparkopt.engines.classic import ClassicEngine
 from sparkopt.engines.engine import IMPORT_SECONDS, EngineOptions, FitContext, Result
 from sparkopt.engines.timings import Timings
-from sparkopt.errors import ClusterError, WorkerLostError, WorkerTimeoutError
+from sparkopt.errors import ClusterError, WorkerLostError, WorkerTimeoutError, died_building
 from sparkopt.model.evaluation import Evaluation
 from sparkopt.model.global_model import GlobalModel
 from sparkopt.model.pickling import pack_for_workers
@@ -62,7 +62,8 @@ class BarrierEngine(ClassicEngine):
     def check_cluster(
         context: SparkContext, options: EngineOptions, workers: int, model_bytes: int
     ) -> None:
-        check_cluster(context, workers, options.allow_unencrypted, options.slot_timeout)
+        wanted = options.resources
+        check_cluster(context, workers, options.allow_unencrypted, options.slot_timeout, wanted)
 
     @staticmethod
     def workers_after_loss(fit: FitContext, workers: int, error: Exception) -> int:
@@ -71,7 +72,9 @@ class BarrierEngine(ClassicEngine):
         if isinstance(error, _TooFewSlotsError):
             slots, found = min(fewest, workers - 1), "Fewer than"
         else:
-            slots = resources.await_slots(fit.jobs.context, workers, options.slot_timeout)
+            slots = resources.await_slots(
+                fit.jobs.context, workers, options.slot_timeout, options.resources
+            )
             found = f"Only {slots} of"
         if slots < fewest:
             raise ClusterError(
@@ -92,8 +95,7 @@ class BarrierEngine(ClassicEngine):
         self._launch()
         to_load = max(self._timeout, IMPORT_SECONDS)
         self._gather(self._ranks, "joined", to_load)
-        self._send(self._ranks, BarrierWorker.introduce)
-        workers: list[Introduction] = self._gather(self._ranks, "reply", to_load)
+        workers = self._introductions(to_load)
         self._ask(self._ranks, BarrierWorker.connect, (workers[0].address, workers[0].port))
         if self._takes_nccl([worker.gpu for worker in workers]):
             self._send(self._ranks, BarrierWorker.add_nccl)
@@ -103,13 +105,7 @@ class BarrierEngine(ClassicEngine):
                 raise nccl_failed("It was still trying when its time ran out.") from None
         elif (self.fit.options.backend or _WITHOUT_NCCL) != "gloo":
             self._share_memory([worker.address for worker in workers])
-
-        model, local, shard = placement
-        devices_agree = len({worker.device_type for worker in workers}) == 1
-        for rank in self._ranks:
-            states = (local(rank) if local else None, shard(rank) if shard else None)
-            self._send([rank], BarrierWorker.load, model, *states, devices_agree)
-        self._gather(self._ranks, "reply")
+        self._place(placement, len({worker.device_type for worker in workers}) == 1)
 
     def run(self, rounds: Sequence[Round[Result]]) -> tuple[list[Result], Timings]:
         return self._ask(self._ranks, BarrierWorker.run, rounds)[0]
@@ -131,6 +127,26 @@ class BarrierEngine(ClassicEngine):
 
     def close(self) -> None:
         self._resources.close()
+
+    def _introductions(self, timeout: float) -> list[Introduction]:
+        """A worker answers once it has loaded the model, or built it."""
+        self._send(self._ranks, BarrierWorker.introduce)
+        try:
+            return self._gather(self._ranks, "reply", timeout)
+        except WorkerLostError as error:
+            if self.plan.checksums is None or not self._server.left:
+                raise
+            raise died_building(self._server.hosts[self._server.left[0]], error) from None
+
+    def _place(self, placement: Placement, devices_agree: bool) -> None:
+        model, local, shard, _ = placement
+        for rank in self._ranks:
+            states = (local(rank) if local else None, shard(rank) if shard else None)
+            self._send([rank], BarrierWorker.load, self._for(rank, model), *states, devices_agree)
+        self._gather(self._ranks, "reply")
+
+    def _for(self, rank: int, model: GlobalModel) -> GlobalModel:
+        return model
 
     def _takes_nccl(self, gpus: Sequence[str | None]) -> bool:
         asked = self.fit.options.backend
@@ -181,9 +197,11 @@ class BarrierEngine(ClassicEngine):
         with ExitStack() as unless_launched:
             unless_launched.enter_context(closing(self._server))
             algorithm = pack_for_workers(self.algorithm)
-            launch = Launch(self._server.endpoint, groups, fit.program, algorithm, self._timeout)
+            driver, is_large = self._server.endpoint, self.plan.is_large
+            launch = Launch(driver, groups, fit.program, algorithm, self._timeout, is_large)
             task = partial(run_task, partial(serve, launch))
             stage = first.merge(*others).rdd.barrier().mapPartitionsWithIndex(task)
+            stage = fit.options.resources.given_to(stage)
             self._job = fit.jobs.in_background(partial(self._run_stage, stage))
             unless_launched.pop_all()
         self._listed_at = time.monotonic()
@@ -247,7 +265,7 @@ class BarrierEngine(ClassicEngine):
     def _waits_for_slots(self) -> bool:
         if self.fit.jobs.runs_last_stage():
             return False
-        if status.task_slots(self._context) < self.plan.workers:
+        if status.task_slots(self._context, self.fit.options.resources) < self.plan.workers:
             raise WorkerLostError("An executor was lost before the start.")
         # An estimate may be too high, but Spark lists a barrier job only once it has the slots.
         if status.counts_slots(self._context) or self.fit.jobs.running():

@@ -25,6 +25,8 @@ from sparkopt.params.state import LocalState, UpdateState
 class Rank:
     """It holds a copy of the global model and its own state, all on the replica's device."""
 
+    _collectives_class = GroupCollectives
+
     def __init__(
         self,
         algorithm: Algorithm,
@@ -36,7 +38,7 @@ class Rank:
     ) -> None:
         self._algorithm, self._plan, self._replica = algorithm, algorithm.plan, replica
         self._rank, self._rows, self._heartbeat = group.rank, rows_of, heartbeat
-        self._collectives = GroupCollectives(group, self._plan, replica.store)
+        self._collectives = self._collectives_class(group, self._plan, replica.store)
         self._data_seconds = 0.0
         replica.connect(group.rank, self._collectives.all_to_all, devices_agree)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from sparkopt.engines.barrier.control import listen
 from sparkopt.errors import ClusterError
 from sparkopt.spark import resources, settings, status
+from sparkopt.spark.profiles import AS_THE_SESSION, TaskResources
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -29,7 +30,11 @@ def driver_hosts(context: SparkContext) -> tuple[str, str]:
 
 
 def check_cluster(
-    context: SparkContext, workers: int, allow_unencrypted: bool, slot_timeout: float = 0
+    context: SparkContext,
+    workers: int,
+    allow_unencrypted: bool,
+    slot_timeout: float = 0,
+    wanted: TaskResources = AS_THE_SESSION,
 ) -> None:
     """Refuse at once what Spark would refuse after ten minutes, or must not be done unsaid."""
     if settings.scales(context):
@@ -50,9 +55,9 @@ def check_cluster(
             f"The driver cannot listen on {driver_hosts(context)[0]} ({error}); set "
             'spark.driver.bindAddress to one of its own addresses, or use engine="rdd".'
         ) from None
-    slots = resources.await_slots(context, workers)
-    if slots < workers <= status.most_slots(context):  # a lost executor may be on its way back
-        slots = resources.await_slots(context, workers, slot_timeout)
+    slots = resources.await_slots(context, workers, None, wanted)
+    if slots < workers <= status.most_slots(context, wanted):  # a lost executor may come back
+        slots = resources.await_slots(context, workers, slot_timeout, wanted)
     if slots < workers:
         raise ClusterError(
             f'engine="barrier" needs {workers} task slots at once, and the cluster has '

@@ -19,11 +19,12 @@ from sparkopt.comm.transport import Hosts
 from sparkopt.data.chunk_groups import ChunkGroups, SpooledRows
 from sparkopt.data.feed import Feed
 from sparkopt.data.spool import Spool, unlabelled
-from sparkopt.devices.allocator import heap_kept
+from sparkopt.devices.allocator import free_garbage, heap_kept
 from sparkopt.devices.flags import flags_set
 from sparkopt.devices.gpus import release_gpu, task_device
 from sparkopt.engines.barrier.control import ControlClient, Endpoint, listen
 from sparkopt.engines.barrier.rank import Rank
+from sparkopt.engines.barrier.sharded_rank import ShardedRank
 from sparkopt.engines.timings import Timings
 from sparkopt.model.evaluation import Evaluation
 from sparkopt.model.global_model import GlobalModel
@@ -33,6 +34,7 @@ from sparkopt.spark.broadcasts import Published
 from sparkopt.spark.tasks import explain
 
 _STACK_SECONDS = 10.0  # between two stacks of a silent worker
+_LARGEST_KEPT_IF_SHARDED = 1 << 20  # bytes; blocks of many sizes would fragment the heap
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Launch:
     program: Published
     pickled_algorithm: bytes
     timeout: float
+    is_large: bool
 
 
 class Introduction(NamedTuple):
@@ -68,6 +71,8 @@ def serve(launch: Launch, rank: int, pieces: Iterable[bytes]) -> Iterator[None]:
             lost = isinstance(error, PeerLost)
             with suppress(OSError):
                 driver.send(*(("peer lost", str(error)) if lost else ("fault", explain(error))))
+    if launch.is_large:
+        free_garbage()
     release_gpu()
     yield from ()
 
@@ -96,7 +101,9 @@ class BarrierWorker:
         self._address = _own_address(executors[rank], driver)
         self._device = task_device(task, self._plan.device, rank_on_host(executors, rank))
         stack.enter_context(flags_set(self._plan.flags))
-        replica = Replica(bytes(launch.program), self._plan, self._device, task.cpus() > 1)
+        if self._plan.shards_model:  # from the start, or the whole weights would stay in the heap
+            stack.enter_context(heap_kept(_LARGEST_KEPT_IF_SHARDED))
+        replica = Replica(bytes(launch.program), self._plan, self._device, task.cpus() > 1, rank)
         self._replica = stack.enter_context(closing(replica))
         self._store_socket: socket.socket | None = None
 
@@ -126,9 +133,10 @@ class BarrierWorker:
     def load(
         self, model: GlobalModel, local: LocalState, shard: UpdateState | None, devices_agree: bool
     ) -> None:
-        self._stack.enter_context(heap_kept())
+        if not self._plan.shards_model:
+            self._stack.enter_context(heap_kept())
         feed = Feed(self._order, self._rank, self._plan.workers, self._training_chunk)
-        rank = Rank(
+        rank = (ShardedRank if self._plan.shards_model else Rank)(
             self._algorithm,
             self._replica,
             self._group,
@@ -164,6 +172,9 @@ class BarrierWorker:
 
     def visit_local_state(self, visit: Callable[[int, LocalState], Any]) -> Any:
         return visit(self._rank, self.local_state())
+
+    def on_rank(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        return method(self._state, *arguments)
 
     def _training_chunk(self, number: int) -> pa.RecordBatch | None:
         return self._rows["training"].chunk(number)

@@ -81,8 +81,8 @@ class DataFrameEngine(DriverEngine):
         vars(self).pop("_states", None)
         self.fit.program.forget()  # it may have been lost with an executor
         # Spark keeps its Python workers, and so their replicas.
-        holds_much = self.fit.program.is_large or self.fit.hardware.device != "cpu"
-        if holds_much and self.fit.jobs.is_answering():
+        is_large = self.plan.is_large or self.fit.program.is_large
+        if (is_large or self.fit.hardware.device != "cpu") and self.fit.jobs.is_answering():
             with suppress(SparkOptError), self._queries("free the replicas"):
                 idle = self._router.spark.range(0, len(self._ranks), numPartitions=len(self._ranks))
                 records_from(idle, self._attempt.forget).count()

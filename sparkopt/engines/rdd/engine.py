@@ -82,7 +82,7 @@ class RddEngine(ClassicEngine):
             )
 
     def start(self, placement: Placement) -> None:
-        fit, plan, (model, local, shard) = self.fit, self.plan, placement
+        fit, plan, (model, local, shard, _) = self.fit, self.plan, placement
         algorithm = Published.of_bytes(
             self._context, pack_for_workers(self.algorithm), self._lasting
         )
@@ -133,7 +133,7 @@ class RddEngine(ClassicEngine):
             groups = dataset.chunk_groups(self.plan.workers)
             pieces = dataset.dealt(self.plan.workers)
             task = partial(tasks.evaluate, self._attempt, published, groups)
-            return list(map(pickle.loads, _merged([*inputs, pieces]).collect(task)))
+            return list(map(pickle.loads, self._for_workers([*inputs, pieces]).collect(task)))
 
     def model(self) -> GlobalModel:
         if self._model is not None:
@@ -228,9 +228,10 @@ class RddEngine(ClassicEngine):
         inputs += self._batches.of(phase.batches, self._passing)
         if phase.gathers:  # a task cannot wait for the others, so a stage of its own comes first
             first = partial(tasks.until_gather, self._attempt, published, round_)
-            inputs.append(self._map(inputs, first).shuffle_to_all(self.plan.workers, owner))
+            items = self._map([self._for_workers(inputs)], first)
+            inputs.append(items.shuffle_to_all(self.plan.workers, owner))
         task = partial(tasks.on_replica, self._attempt, published, round_)
-        output = self._map(inputs, task)
+        output = self._map([self._for_workers(inputs)], task)
         return self._keep("local", output, owner) if phase.changes_local else output
 
     def _on_shards(
@@ -250,6 +251,10 @@ class RddEngine(ClassicEngine):
 
     def _map(self, inputs: Sequence[Blobs], task: Callable[[int, Any], Output]) -> Blobs:
         return _merged(inputs).map(partial(framed, task, self._frame_bytes))
+
+    def _for_workers(self, inputs: Sequence[Blobs]) -> Blobs:
+        """The input of a stage that runs the model."""
+        return _merged(inputs).with_resources(self.fit.options.resources)
 
     def _for_replicas(
         self, model: GlobalModel | None, owner: ExitStack
@@ -321,9 +326,9 @@ class RddEngine(ClassicEngine):
             yield
 
     def _free_devices(self) -> None:
-        """Spark keeps Python workers alive, and with them a replica's GPU memory."""
-        if self.fit.hardware.device != "cpu":
-            with suppress(SparkOptError), self._jobs("free the GPUs"):
+        """Spark keeps Python workers alive, and with them a replica on a GPU, or a large one."""
+        if self.fit.hardware.device != "cpu" or self.plan.is_large:
+            with suppress(SparkOptError), self._jobs("free the replicas"):
                 # Tasks go round all the idle Python workers, which may be one for each slot.
                 processes = max(self.plan.workers, status.task_slots(self._context))
                 piped(self._context.range(0, numSlices=processes), self._attempt.forget).collect()

@@ -1,26 +1,39 @@
 """Taking back what passes do to a model's tensors and extra state."""
 
 import copy
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from itertools import chain
 from typing import Any
 
 from torch import Tensor
 
-from sparkopt.model.changes.fingerprints import LARGE, Fingerprint, moved_late_error, stamp
+from sparkopt.model.changes.fingerprints import (
+    LARGE,
+    Fingerprint,
+    checksum,
+    moved_late_error,
+    stamp,
+)
 from sparkopt.model.changes.snapshots import MOST_COPIED, write_unseen
 from sparkopt.model.named_state import NamedState, detached, is_extra_state
+
+Rebuild = Callable[[], NamedState]
+"""Gives another copy of the model, as it was at the start."""
 
 
 class Backups:
     """What is known to move is copied for each pass, so that a GPU need not be waited for.
 
-    The rest is copied once, to the host, and put back only if its fingerprint has changed.
+    The rest is copied once, to the host, and put back only if its fingerprint has changed. A
+    large model that can be built again is not copied at all.
     """
 
-    def __init__(self, state: NamedState, trained: Collection[str]) -> None:
-        self._state, self._trained = state, trained
+    def __init__(
+        self, state: NamedState, trained: Collection[str], rebuild: Rebuild | None
+    ) -> None:
+        self._state, self._trained, self._rebuild = state, trained, rebuild
         self._copies: dict[str, tuple[Fingerprint, Tensor | None]] = {}
         self._seen_moving: set[str] = set()
 
@@ -61,7 +74,7 @@ class Backups:
         # Local steps keep a write to trained weights.
         trained = self._trained if is_early and self._fit_in_memory(self._trained) else ()
         names = [name for name in (*watched, *trained) if name not in moving]
-        keeps_large = is_early or self._fit_in_memory(names)
+        keeps_large = (is_early and self._rebuild is None) or self._fit_in_memory(names)
         before, self._copies = self._copies, {}
         for name in names:
             if (tensor := self._state.get(name)) is not None:
@@ -72,10 +85,13 @@ class Backups:
                 self._copies[name] = was._replace(stamp=stamp(tensor)), values if keeps else None
 
     def _restore(self, by_value: bool) -> None:
+        rebuilt = self._rebuild and cache(self._rebuild)
         for name, (was, values) in list(self._copies.items()):
             if was.differs_from(tensor := self._state.get(name), by_value):
                 if values is None:
-                    raise moved_late_error(name)
+                    values = rebuilt().get(name) if rebuilt else None
+                    if values is None or checksum(values) != was.checksum:
+                        raise moved_late_error(name)
                 write_unseen([(tensor, values)])
                 self._seen_moving.add(name)
                 del self._copies[name]

@@ -16,7 +16,7 @@ from torch import Tensor
 from sparkopt.devices.transfers import upload
 from sparkopt.errors import WorkerError
 from sparkopt.model.changes.attributes import Attributes
-from sparkopt.model.changes.backups import Backups
+from sparkopt.model.changes.backups import Backups, Rebuild
 from sparkopt.model.changes.fingerprints import Fingerprint, moved_late_error, stamp
 from sparkopt.model.changes.snapshots import LONG, Snapshot, items_of
 from sparkopt.model.changes.values import described
@@ -39,12 +39,14 @@ _INTERVAL_PER_COST = 500  # later comparisons take 0.2% of the time
 class ChangeTracker:
     """A round calls `load`, runs its passes, and calls `drift`."""
 
-    def __init__(self, state: NamedState, trained: Collection[str]) -> None:
+    def __init__(
+        self, state: NamedState, trained: Collection[str], rebuild: Rebuild | None = None
+    ) -> None:
         self._state = state
         self._ignored = set(trained)  # and later the caches, and what the global model has
         self._watched: dict[str, Fingerprint] = {}
         self._moved: set[str] = set()  # the tensors that were watched, and have been reported
-        self._backups = Backups(state, trained)
+        self._backups = Backups(state, trained, rebuild)
         self._quick_check = QuickCheck()
         self._is_loaded = False
         self._rounds = 0

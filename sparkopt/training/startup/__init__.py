@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from pyspark.sql import DataFrame
 
-from sparkopt.algorithms.objects import UserObjects
 from sparkopt.data.selection import Selection
 from sparkopt.errors import ClusterError
+from sparkopt.model.program import Program
 from sparkopt.spark.sessions import is_connect, session_of
 from sparkopt.training.options import TrainerOptions
 from sparkopt.training.startup.base import Startup
@@ -20,7 +20,7 @@ logger = logging.getLogger("sparkopt")
 
 def startup_for(
     options: TrainerOptions,
-    objects: UserObjects,
+    program: Program,
     selection: Selection,
     frames: Mapping[str, DataFrame],
 ) -> Startup:
@@ -28,17 +28,17 @@ def startup_for(
     spark, *_ = map(session_of, frames.values())
     engine = options.engine or ("rdd" if options.work_dir is None else "dataframe")
     if engine == "local":
-        return LocalStartup(spark, options, objects, selection, frames)
+        return LocalStartup(spark, options, program, selection, frames)
     if is_connect(spark):
-        engine = engine_over_connect(options.engine)
+        engine = engine_over_connect("barrier" if options.shard_model else options.engine)
         if options.engine == "auto":
             logger.info('Using engine="dataframe", since the session is Spark Connect.')
             options = replace(options, shard_optimizer=None, backend=None)
     if engine == "dataframe":
-        return DataFrameStartup(spark, replace(options, engine=engine), objects, selection, frames)
+        return DataFrameStartup(spark, replace(options, engine=engine), program, selection, frames)
     from sparkopt.training.startup.classic import ClassicStartup  # which needs pyspark's core
 
-    return ClassicStartup(spark, replace(options, work_dir=None), objects, selection, frames)
+    return ClassicStartup(spark, replace(options, work_dir=None), program, selection, frames)
 
 
 def engine_over_connect(asked: str | None) -> str:

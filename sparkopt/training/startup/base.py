@@ -1,7 +1,7 @@
 """The part of a fit's start that is the same on every engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -11,14 +11,17 @@ import torch
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkopt.algorithms.objects import UserObjects
+from sparkopt.comm import wire
 from sparkopt.data.dataset import DataOptions, Dataset
 from sparkopt.data.schema import locate
 from sparkopt.data.selection import Selection
 from sparkopt.data.tensors import storage_floats
 from sparkopt.engines.engine import IMPORT_SECONDS, FitContext
 from sparkopt.engines.timings import Timings
-from sparkopt.errors import NeedsBarrier
+from sparkopt.errors import NeedsBarrier, WorkerLostError, died_building
 from sparkopt.model.pickling import pack_for_workers
+from sparkopt.model.program import Program
+from sparkopt.spark.diagnosis import host_in
 from sparkopt.spark.resources import Hardware
 from sparkopt.spark.sessions import supervisor_of
 from sparkopt.spark.supervisor import Supervisor
@@ -28,24 +31,32 @@ T = TypeVar("T")
 
 
 class Startup(ABC):
-    """Making one checks all that can be checked without a Spark job."""
+    """Making one checks all that can be checked without a Spark job.
+
+    Attributes:
+        objects: Set them before `open`. Until then, `on_a_worker` can ask for those of `build`.
+    """
+
+    objects: UserObjects
 
     def __init__(
         self,
         spark: SparkSession,
         options: TrainerOptions,
-        objects: UserObjects,
+        program: Program,
         selection: Selection,
         frames: Mapping[str, DataFrame],
     ) -> None:
-        self._spark, self._given, self._objects = spark, options, objects
+        self._spark, self._given, self._program = spark, options, program
         self._selection, self._frames = selection, frames
-        self._has_transform = objects.program.transform is not None
+        self._has_transform = program.transform is not None
         self._timeout = options.engine_options.timeout
         self._jobs = supervisor_of(spark, patience=max(self._timeout, options.slot_timeout))
         with self._jobs.named("read the schema", timeout=options.timeout, reads_input=True):
             for frame in frames.values():
                 locate(selection, frame.schema, self._has_transform)
+        if options.resources:
+            self._check_resources()
 
     @cached_property
     def workers(self) -> int:
@@ -79,6 +90,14 @@ class Startup(ABC):
         options = self.options.engine_options
         return FitContext(self._jobs, options, program, training, validation, hardware())
 
+    def on_a_worker(self, work: Callable[[], T], stack: ExitStack) -> T:
+        """Its answer may be as large as a model."""
+        frames = partial(self._frames_from_a_worker, lambda: wire.frames(work()), stack)
+        try:
+            return self._ask_executors(lambda: next(wire.messages(frames())), "build the model")
+        except WorkerLostError as error:
+            raise died_building(host_in(str(error)), error) from None
+
     def send_again(self, fit: FitContext, stack: ExitStack) -> FitContext:
         """With the program as it is now."""
         return replace(fit, program=self._send_program(stack))
@@ -86,6 +105,14 @@ class Startup(ABC):
     def require_barrier(self, need: NeedsBarrier) -> None:
         """Refuse, unless what `open` gave can serve the barrier engine from now on."""
         raise need
+
+    def _check_resources(self) -> None:
+        raise self._given.resources.refusal('Only "rdd" and "barrier" can ask for resources')
+
+    @abstractmethod
+    def _frames_from_a_worker(
+        self, task: Callable[[], Iterable[bytes]], stack: ExitStack
+    ) -> Iterable[bytes]: ...
 
     @abstractmethod
     def _count_slots(self) -> int: ...
@@ -107,8 +134,8 @@ class Startup(ABC):
     ) -> Dataset: ...
 
     def _pickled_program(self) -> bytes:
-        with self._objects.in_training_modes():
-            return pack_for_workers(self._objects.program)
+        with self.objects.in_training_modes():
+            return pack_for_workers(self._program)
 
     def _ask_executors(
         self, work: Callable[[], T], description: str, jobs: Supervisor | None = None
@@ -117,8 +144,8 @@ class Startup(ABC):
         return (jobs or self._jobs).retrying(work, description, retries, timeout=timeout)
 
     def _read(self, name: str, stack: ExitStack) -> Dataset:
-        options, objects = self.options, self._objects
-        dtypes = objects.program.dtypes()
+        options, objects = self.options, self.objects
+        dtypes = objects.dtypes()
         labels = torch.promote_types(dtypes.labels, objects.layout.dtype)
         data_options = DataOptions(
             self._selection,

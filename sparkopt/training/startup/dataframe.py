@@ -1,6 +1,6 @@
 """The start of a fit by DataFrame operations, which must find out about the cluster by queries."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 
@@ -31,6 +31,12 @@ class DataFrameStartup(Startup):
             self._ask_executors(partial(scratch.check, self.workers), "try the scratch space")
             self._router = Router(spark, scratch, self.workers)
         return super().open(stack, timings)
+
+    def _frames_from_a_worker(
+        self, task: Callable[[], Iterable[bytes]], stack: ExitStack
+    ) -> Iterable[bytes]:
+        one_task = self._spark.range(0, 1, numPartitions=1)
+        return contents(records_from(one_task, lambda _: ((0, 0, frame) for frame in task())))
 
     def _count_slots(self) -> int:
         return self._ask_executors(partial(default_parallelism, self._spark), "count the cores")

@@ -1,6 +1,6 @@
 """The start of a fit on the local engine, which needs Spark only to read the rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from pyspark.sql import DataFrame
@@ -19,6 +19,11 @@ _RESULT_BYTES = 16 << 20  # the driver's JVM holds a result several times over
 
 
 class LocalStartup(Startup):
+    def _frames_from_a_worker(
+        self, task: Callable[[], Iterable[bytes]], stack: ExitStack
+    ) -> Iterable[bytes]:
+        return task()
+
     def _count_slots(self) -> int:
         return 1
 

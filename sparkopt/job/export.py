@@ -1,0 +1,86 @@
+"""`sparkopt export`: weights as the files that transformers, PEFT and safetensors load."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from sparkopt.checkpoint.tensor_files import StoredTensor, TensorsContent, bytes_in
+from sparkopt.checkpoint.weights import INDEX, Weights
+from sparkopt.storage.folders import Content, Folder
+from sparkopt.storage.model_folders import WEIGHTS
+from sparkopt.storage.replacement import Replacement
+
+_MARK, _ADAPTER = "_sparkopt_export", "adapter_model.safetensors"
+_OURS = re.compile(
+    r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(adapter_|generation_)?config\.json"
+)
+
+
+def export(weights: Weights, output: str, *, overwrite: bool, file_bytes: float) -> list[str]:
+    """Gives what to tell the user. Other files in `output`, such as a tokenizer's, are kept."""
+    folder, files = Folder(output), _files(weights, file_bytes)
+    replacement = Replacement(folder, lambda name: bool(_OURS.fullmatch(name)))
+    if any(map(_OURS.fullmatch, names := folder.names())):
+        if _MARK not in names:
+            raise ValueError(f"{folder} holds a model that was not exported: name another --output")
+        if not overwrite:
+            raise ValueError(
+                f"{folder} already holds a model: pass --overwrite or another --output"
+            )
+    folder.claim(_MARK)
+    replacement.clear()
+    with replacement.writing() as aside:
+        for name, content in files.items():
+            aside.write(name, content)
+    said = [f"Wrote {', '.join(files)} to {folder}"]
+    if _is_partial(weights):
+        said.append(f"{WEIGHTS} has only what training changed: load it with strict=False")
+    if others := [key for key in weights if key not in _tensors(weights, weights.names)]:
+        said.append(f"Left out what is not a tensor, which load_weights gives: {', '.join(others)}")
+    return said
+
+
+def _files(weights: Weights, file_bytes: float) -> dict[str, Content]:
+    names, texts, metadata = weights.names, weights.files, weights.metadata()
+    if "config.json" in texts:  # transformers ties weights itself
+        names = {key: name for key, name in names.items() if key == name or name not in names}
+        texts = {} if _is_partial(weights) else texts  # and would make up those that are missing
+    groups = _in_files(tensors := _tensors(weights, names), file_bytes)
+    files: dict[str, Content] = {
+        name: TensorsContent(group, metadata) for name, group in groups.items()
+    }
+    if len(groups) > 1:
+        places = {key: name for name, group in groups.items() for key in group}
+        total = {"total_size": sum(map(bytes_in, tensors.values()))}
+        files[INDEX] = json.dumps({"metadata": total, "weight_map": places}, indent=2).encode()
+    if weights.adapter:
+        files[_ADAPTER] = TensorsContent(_tensors(weights, weights.adapter), {"format": "pt"})
+    return files | {name: text.encode() for name, text in texts.items() if _OURS.fullmatch(name)}
+
+
+def _tensors(weights: Weights, names: Mapping[str, str]) -> dict[str, Any]:
+    found = ((key, weights.stored.get(name)) for key, name in names.items())
+    return {key: value for key, value in found if isinstance(value, StoredTensor | Tensor)}
+
+
+def _in_files(tensors: Mapping[str, Any], file_bytes: float) -> dict[str, dict[str, Any]]:
+    groups: list[dict[str, Any]] = [{}]
+    for key, tensor in tensors.items():
+        if groups[-1] and _bytes([tensor, *groups[-1].values()]) > file_bytes:
+            groups.append({})
+        groups[-1][key] = tensor
+    if len(groups) == 1:
+        return {WEIGHTS: groups[0]}
+    name = f"model-{{:05d}}-of-{len(groups):05d}.safetensors"
+    return {name.format(number): group for number, group in enumerate(groups, 1)}
+
+
+def _bytes(tensors: Iterable[Any]) -> int:
+    return sum(map(bytes_in, tensors))
+
+
+def _is_partial(weights: Weights) -> bool:
+    return bool(weights.built and weights.built["checksums"])

@@ -1,0 +1,74 @@
+"""The cores and GPUs of the tasks that run the model, by Spark's stage-level scheduling."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from sparkopt.errors import ClusterError
+from sparkopt.spark import settings
+
+if TYPE_CHECKING:
+    from pyspark import RDD, SparkContext
+    from pyspark.resource import ResourceProfile
+
+
+class TaskResources(NamedTuple):
+    """None stands for what the session gives to every task."""
+
+    cpus: int | None = None
+    gpus: float | None = None
+
+    def __bool__(self) -> bool:
+        return self != (None, None)
+
+    def cpus_in(self, context: SparkContext) -> float:
+        return self.cpus or settings.cpus_a_task(context.getConf())
+
+    def gpus_in(self, context: SparkContext) -> float:
+        return settings.gpus_a_task(context) if self.gpus is None else self.gpus
+
+    def profile(self, context: SparkContext) -> ResourceProfile:
+        return _profile(context, max(int(self.cpus_in(context)), 1), self.gpus_in(context))
+
+    def given_to(self, rdd: RDD) -> RDD:
+        return rdd.withResources(self.profile(rdd.context)) if self else rdd
+
+    def check(self, context: SparkContext) -> None:
+        conf = context.getConf()
+        offered = "spark.executor.cores", "spark.executor.resource.gpu.amount"
+        for name, asked, key, default in zip(
+            self._fields, self, offered, ("inf", "0"), strict=True
+        ):
+            if not settings.is_local(context) and (asked or 0) > float(conf.get(key, default)):
+                raise ClusterError(
+                    f"{name}_per_worker={asked} is more than an executor has; lower it, or raise "
+                    f"{key}."
+                )
+        try:
+            self.given_to(context.emptyRDD())
+        except Exception as error:  # py4j's
+            cause = str(getattr(error, "java_exception", error))
+            raise self.refusal("This cluster has no stage-level scheduling", cause) from None
+
+    def refusal(self, reason: str, cause: str = "") -> ClusterError:
+        keys = "spark.task.cpus", "spark.task.resource.gpu.amount"
+        asked = [each for each in zip(self._fields, keys, self, strict=True) if each[2] is not None]
+        options = " and ".join(f"{name}_per_worker" for name, *_ in asked)
+        cure = " and ".join(f"{key}={amount}" for _, key, amount in asked)
+        return ClusterError(
+            f"{reason}, so leave out {options}, and start the session with {cure}.\n{cause}".strip()
+        )
+
+
+AS_THE_SESSION = TaskResources()
+
+
+@lru_cache(maxsize=8)  # Spark keeps every profile, and refuses two in one stage
+def _profile(_: SparkContext, cpus: int, gpus: float) -> ResourceProfile:
+    from pyspark.resource import ResourceProfileBuilder, TaskResourceRequests
+
+    requests = TaskResourceRequests().cpus(cpus)
+    return (
+        ResourceProfileBuilder().require(requests.resource("gpu", gpus) if gpus else requests).build
+    )
