@@ -64,7 +64,7 @@ def _lone_worker(loss: Measure, group: Group) -> Callable[[], object]:
     algorithm, cpu = objects.algorithm(plan), torch.device("cpu")
     replica = Replica(pack_for_workers(program), plan, cpu)
     rank = Rank(algorithm, replica, group, lambda _: packed)
-    start, _, shard = algorithm.place(objects.state())
+    start, _, shard, _ = algorithm.place(objects.state())
     rank.load(start, None, shard(0))
     batch, groups, numbers = BatchAddress(0, 0, 0, rows), group_options(objects.optimizer), count(1)
     return lambda: rank.run([SynchronousStep(Step(next(numbers), batch, groups))])

@@ -1,9 +1,9 @@
 # Databricks notebook source
 # MAGIC %md
 # MAGIC # LoRA on a text file
-# MAGIC peft adds small adapters to distilgpt2, and only they are trained. The frozen weights go to
-# MAGIC the workers once and are stored once, so a checkpoint adds little more than the adapters. It
-# MAGIC needs `transformers` and `peft`, and downloads 350 MB of weights.
+# MAGIC peft adds small adapters to distilgpt2, and only they are trained. Each worker builds the
+# MAGIC model itself, so the driver never holds it, and a checkpoint has only the adapters. It needs
+# MAGIC `transformers` and `peft`, and downloads 350 MB of weights.
 # MAGIC
 # MAGIC Locally, run `python notebooks/lora.py`. It has run only on local CPUs, never on
 # MAGIC Databricks or a GPU. On Databricks, use an ML runtime in dedicated access mode with
@@ -52,21 +52,29 @@ test = held_out.orderBy(F.hash("value")).limit(24)  # few, since a CPU is slow t
 
 # COMMAND ----------
 
+# MAGIC %md
+# MAGIC ## The model
+# MAGIC `build` runs on the workers. For a model of many gigabytes, let `name` be a folder in a
+# MAGIC volume, so that each node need not download it.
+
+# COMMAND ----------
+
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 name = "distilbert/distilgpt2"
-tokenizer = AutoTokenizer.from_pretrained(name)
-tokenizer.pad_token = tokenizer.eos_token
-base = AutoModelForCausalLM.from_pretrained(name)
-base_bytes = sum(parameter.nbytes for parameter in base.parameters())
 
-torch.manual_seed(0)
-adapters = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=32, fan_in_fan_out=True)
-model = get_peft_model(base, adapters)
-model.train()  # a pretrained model loads with its dropout off
-model.print_trainable_parameters()
+
+def build():
+    base = AutoModelForCausalLM.from_pretrained(name)
+    adapters = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=32, fan_in_fan_out=True)
+    return get_peft_model(base, adapters).train()  # a pretrained model loads with its dropout off
+
+
+def make_optimizer(model):
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-3)
+
 
 # COMMAND ----------
 
@@ -76,9 +84,8 @@ model.print_trainable_parameters()
 # MAGIC and the model computes its own loss. New adapters change nothing, so the first `evaluate`
 # MAGIC measures the pretrained model.
 # MAGIC
-# MAGIC This short run takes checkpoints as often as it can, and the newest three are kept. For a
-# MAGIC long one, leave `checkpoint_interval` out. Run again, it resumes from the newest checkpoint;
-# MAGIC delete the folder to start afresh, or to train on another file.
+# MAGIC The result stays in `checkpoint_dir`, and later calls go on from it. Delete the folder to
+# MAGIC start afresh, or to train on another file.
 
 # COMMAND ----------
 
@@ -86,6 +93,8 @@ from transformers import DataCollatorForLanguageModeling
 
 from sparkopt import Trainer
 
+tokenizer = AutoTokenizer.from_pretrained(name)
+tokenizer.pad_token = tokenizer.eos_token
 collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
 
 
@@ -95,16 +104,14 @@ def collate(rows):
 
 checkpoints = output / "checkpoints"
 trainer = Trainer(
-    model,
+    build,
     None,
-    torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-3),
+    make_optimizer,
     features="value",
     label=None,
     collate_fn=collate,
     batch_size=8,
     checkpoint_dir=checkpoints,
-    checkpoint_interval=0,
-    engine="barrier",
     num_workers=2,
 )
 untuned = trainer.evaluate(test)
@@ -135,21 +142,15 @@ axes.figure.savefig(output / "curves.png", dpi=120)
 # COMMAND ----------
 
 # MAGIC %md
-# MAGIC ## What was stored
-# MAGIC The checkpoints share one copy of the frozen weights. `save_pretrained` writes the adapters
-# MAGIC alone, which `peft.AutoPeftModelForCausalLM.from_pretrained` loads again.
+# MAGIC ## The adapters as files
+# MAGIC `sparkopt export` writes a folder that peft's `AutoPeftModelForCausalLM` loads.
 
 # COMMAND ----------
 
+import subprocess
 
-def megabytes(folder):
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e6
+command = ["export", checkpoints, "--output", output / "adapter", "--overwrite"]
+subprocess.run([sys.executable, "-m", "sparkopt", *command], check=True)
 
-
-model.save_pretrained(output / "adapter")
-
-for folder in sorted(checkpoints.iterdir()):
-    print(f"{folder.name:<24}{megabytes(folder):6.1f} MB")
-print(f"Size of all checkpoints: {megabytes(checkpoints):.1f} MB")
-print(f"Size of the base model: {base_bytes / 1e6:.1f} MB")
-print(f"Size of the adapter: {megabytes(output / 'adapter'):.1f} MB")
+megabytes = sum(file.stat().st_size for file in checkpoints.rglob("*") if file.is_file()) / 1e6
+print(f"Size of all checkpoints: {megabytes:.1f} MB")

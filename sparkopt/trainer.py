@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import fields, replace
 from functools import partial
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 from pyspark.sql import DataFrame
 from torch import nn
@@ -190,8 +190,7 @@ class Trainer:
             optimizer = optimizer(model) if _is_function(optimizer) else optimizer
             preconditioner = preconditioner(model) if callable(preconditioner) else preconditioner
         self.model = model
-        self.optimizer: Any = optimizer
-        self.preconditioner: Any = preconditioner
+        self.optimizer, self.preconditioner = cast(Any, optimizer), cast(Any, preconditioner)
         if build is None:
             self._options.check_for(self._objects())
         self._selection = Selection.of(features, label, weight, pad, collate_fn is not None)

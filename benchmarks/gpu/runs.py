@@ -113,7 +113,7 @@ class Run:
         algorithm = objects.algorithm(self._plan)
         replica = Replica(pack_for_workers(program), self._plan, group.device)
         self._rank = Rank(algorithm, replica, group, lambda _: share, devices_agree=devices_agree)
-        start, *states = algorithm.place(objects.state())
+        start, *states, _ = algorithm.place(objects.state())
         self._rank.load(start, *(of and of(group.rank) for of in states))
 
     def take(self, steps: int) -> list[Any]:

@@ -11,6 +11,7 @@ from sparkopt.errors import CheckpointError
 from sparkopt.model.building import checksums_of
 from sparkopt.model.named_state import NamedState, is_extra_state
 from sparkopt.model.program import Program
+from sparkopt.model.state_dicts import names_of_keys
 from sparkopt.params.state import ATTRIBUTE, read_all
 
 _BATCH_BYTES = 64 << 20
@@ -45,40 +46,42 @@ def can_be_read(weights: Weights) -> bool:
 
 def load_into(program: Program, weights: Weights, batches: Iterable[Mapping[str, Any]]) -> None:
     """The model may wrap the one that was trained."""
-    model = _trained_part(program.model, weights)
+    model, ours = _trained_part(program.model, weights)
     model.train()  # in which a layer that merges weights was read
-    if weights.built:
-        _check_rest(model, weights.built["checksums"])
     state = NamedState(program.roots | {"": model})
+    names = {name: ours[key] for key, name in weights.names.items()}
+    _check(model, weights, names)
     for batch in batches:
-        state.set_each({n: value for n, value in batch.items() if _is_for(state, n)})
+        renamed = {names.get(name, name): value for name, value in batch.items()}
+        state.set_each({n: value for n, value in renamed.items() if _is_for(state, n)})
 
 
 def _tensors(weights: Weights) -> list[StoredTensor]:
     return [value for value in weights.stored.values() if isinstance(value, StoredTensor)]
 
 
-def _trained_part(model: nn.Module, weights: Weights) -> nn.Module:
-    """The outermost module that has every stored tensor, and each parameter in its shape."""
-    names, ours = set(weights.names.values()), model.state_dict(keep_vars=True)
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    known = ours.keys() | parameters.keys()
-    for path, module in model.named_modules():
-        prefix = f"{path}." if path else ""
-        if all(prefix + name in known for name in names):
-            for name in (name for name in names if prefix + name in parameters):
-                shapes = list(weights.stored[name].shape), list(parameters[prefix + name].shape)
-                if shapes[0] != shapes[1]:
-                    raise _of_another_model(f"{name!r} is {shapes[0]}, the model's {shapes[1]}")
-            return module
-    raise _of_another_model(f"{min(names - known)!r} is not among the model's")
+def _trained_part(model: nn.Module, weights: Weights) -> tuple[nn.Module, dict[str, str]]:
+    """The outermost module that has every key, with our name for each of its own."""
+    for module in model.modules():
+        if weights.keys() <= (names := names_of_keys(module)).keys():
+            return module, names
+    missing = min(weights.keys() - names_of_keys(model).keys())
+    raise _of_another_model(f"{missing!r} is not among the model's")
 
 
-def _check_rest(model: nn.Module, checksums: Mapping[str, str]) -> None:
-    """A tensor of another dtype cannot be compared, and is taken on trust."""
-    ours = checksums_of(model) if checksums else {}
-    for name, theirs in checksums.items():
-        if (own := ours.get(name, theirs)) != theirs and own.split()[0] == theirs.split()[0]:
+def _check(model: nn.Module, weights: Weights, names: Mapping[str, str]) -> None:
+    """Each parameter must be stored in its shape, or else be as `build` made it for the run."""
+    built = weights.built["checksums"] if weights.built else {}
+    stored = {ours: weights.stored[name] for name, ours in names.items()}
+    for name, parameter in model.named_parameters():
+        if name in stored and (shape := list(stored[name].shape)) != list(parameter.shape):
+            raise _of_another_model(f"{name!r} is {shape}, the model's {list(parameter.shape)}")
+        if name not in stored and name not in built:
+            raise _of_another_model(f"names lack the model's {name!r}")
+    checksums = checksums_of(model) if built else {}
+    for name, theirs in built.items():
+        own = checksums.get(name, theirs.split()[0])
+        if own != theirs and own.split()[0] == theirs.split()[0]:  # other dtypes cannot be compared
             raise _of_another_model(f"run left {name!r} as it was built, and the model's differs")
 
 

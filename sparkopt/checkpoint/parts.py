@@ -37,9 +37,11 @@ class Parts:
         """With lazy tensors, whose file is verified when the first is read, or else now."""
         structure, name = (part + suffix for suffix in _SUFFIXES)
         file = TensorFile(self.folder, name, self.checksums.get(name, ""))
+        tree = tensor_tree.with_tensors(self._verified(structure), file.contents()[0])
         if verifies:
             file.verify()
-        return tensor_tree.with_tensors(self._verified(structure), file.contents()[0])
+            file.close()  # the run will delete it, which an open file prevents on some storage
+        return tree
 
     def _verified(self, name: str) -> bytes:
         if sha256_of([content := self.folder.read(name)]) != self.checksums.get(name):

@@ -52,6 +52,7 @@ class Checkpoints:
         self._inherited: set[bytes] | None = None  # the manifests that were there at `claim`
         self._written: set[bytes] = set()
         self._frozen, self._local_states = FrozenParts(), LocalStates()
+        self.has_moved = False
         with self._checkpoint_errors("open"):
             self.folder = Folder(uri, spark)
 
@@ -159,6 +160,7 @@ class Checkpoints:
         ):
             return
         shared, self.folder = self.folder, self.folder / f"run-{uuid.uuid4().hex[:8]}"
+        self.has_moved = True
         logger.warning(
             "Another run is writing checkpoints to %s, so this one's go to %s from now on; give "
             "each run its own checkpoint_dir.",

@@ -63,9 +63,11 @@ class TensorFile:
         self._is_verified = sha256 is None
 
     def __getstate__(self) -> dict[str, Any]:
+        """A copy opens the file again, and must notice if another has taken its place."""
+        self._sha256 = self._sha256 or self._checksum()
         folder = None if self._folder is None or self._folder.needs_jvm else self._folder
         state = {key: value for key, value in vars(self).items() if key != "_file"}
-        return state | {"_folder": folder, "_is_verified": self._sha256 is None}
+        return state | {"_folder": folder, "_is_verified": False}
 
     def contents(self) -> tuple[dict[str, "StoredTensor"], dict[str, str]]:
         """The tensors and the metadata."""
@@ -83,10 +85,13 @@ class TensorFile:
 
     def verify(self) -> None:
         if not self._is_verified:
-            self._file.seek(0)
-            if sha256_of(iter(partial(self._file.read, _PIECE_BYTES), b"")) != self._sha256:
+            if self._checksum() != self._sha256:
                 raise Damaged(f"{self._shown} does not match its checksum")
             self._is_verified = True
+
+    def close(self) -> None:
+        """It is opened again if values are read."""
+        vars(self).pop("_file").close()
 
     def fill(self, target: Tensor, offset: int) -> None:
         self.verify()
@@ -94,6 +99,10 @@ class TensorFile:
         for start in range(0, len(octets), _PIECE_BYTES):
             piece = octets[start : start + _PIECE_BYTES]
             piece[:] = self._read(offset + start, len(piece))
+
+    def _checksum(self) -> str:
+        self._file.seek(0)
+        return sha256_of(iter(partial(self._file.read, _PIECE_BYTES), b""))
 
     def _read(self, offset: int, length: int) -> bytes:
         self._file.seek(offset)

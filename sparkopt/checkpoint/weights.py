@@ -24,9 +24,7 @@ class Weights(Mapping[str, Any]):
 
     stored: dict[str, Any]  # by our names, with plain attributes and the loss's tensors too
     names: dict[str, str]  # ours, for each key
-    built: dict[str, Any] | None = (
-        None  # the `seed` of `build`, and `checksums` of what is left out
-    )
+    built: dict[str, Any] | None = None  # the `seed` of `build`, and `checksums` of the rest
     files: dict[str, str] = field(default_factory=dict)  # see `describe_state_dict`
     adapter: dict[str, str] = field(default_factory=dict)
 
@@ -75,8 +73,12 @@ def load_weights(path: str | os.PathLike[str], step: int | None = None) -> Weigh
         require_integer("step", step, 0)
     store = Checkpoints(path, keep=1)
     try:
-        found = _of_files(store.folder) if step is None else None
-        found = checkpoint_weights(store, step) if found is None else found
+        if (folder := store.folder).exists(RUN_MARK):
+            model_replacement(folder).recover()
+        # A model folder's description is of its own file. An export may be older than a checkpoint.
+        is_a_model = step is None and folder.exists(DESCRIPTION)
+        found = None if is_a_model else checkpoint_weights(store, step)
+        found = _of_files(folder) if found is None and step is None else found
     except OSError as error:
         raise CheckpointError(f"Cannot read {store.folder} ({error}); check the path.") from error
     if found is None:
@@ -111,17 +113,23 @@ def _left_by_fit(trees: Mapping[str, Any]) -> dict[str, Any]:
     for kind, chosen in (("final", run.get("final")), ("chosen", run["position"]["chosen"])):
         if chosen is not None:
             return chosen | shards.get(kind, {})
-    if "NTASGD" not in run["identity"]["optimizer"]:
-        return update["ema"] | shards.get("ema", {})
-    states = update["update"].get("optimizer", {}).items()
+    if ema := update["ema"] | shards.get("ema", {}):
+        return ema
+    if not run.get("evaluates_other_weights", "NTASGD" in run["identity"]["optimizer"]):
+        return {}
+    states = (update["update"] or {}).get("optimizer", {}).items()
     entries = {(name, key): value for name, held in states for key, value in held.items()}
     entries |= shards.get("optimizer", {})
-    return {name: value for (name, key), value in entries.items() if key == "average"}
+    average = {name: value for (name, key), value in entries.items() if key == "average"}
+    if not average and run.get("evaluates_other_weights"):
+        raise CheckpointError(
+            f"This checkpoint of {run['identity']['optimizer']} has the weights that it trains, "
+            "but not those that it evaluates; resume the run for a step or more, and let it finish."
+        )
+    return average
 
 
 def _of_files(folder: Folder) -> Weights | None:
-    if folder.exists(RUN_MARK):
-        model_replacement(folder).recover()
     names, sha256 = folder.names(), None
     try:
         if DESCRIPTION in names:

@@ -218,6 +218,11 @@ def sharded_parameters(block: Any) -> list[Any]:
     return [p for group in block._get_fsdp_state()._fsdp_param_groups for p in group.fsdp_params]
 
 
+def finish_backward(root: Any) -> None:
+    """What torch has autograd call at the end of a backward pass."""
+    root._get_fsdp_state()._root_post_backward_final_callback()
+
+
 padded_shard = attrgetter("_sharded_param_data")  # of a record; it is flat
 
 

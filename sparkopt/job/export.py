@@ -38,6 +38,8 @@ def export(weights: Weights, output: str, *, overwrite: bool, file_bytes: float)
     said = [f"Wrote {', '.join(files)} to {folder}"]
     if _is_partial(weights):
         said.append(f"{WEIGHTS} has only what training changed: load it with strict=False")
+    if lacking := _lacking_for_loaders(weights):
+        said.append(f"Wrote nothing for from_pretrained, since the run did not store {lacking}")
     if others := [key for key in weights if key not in _tensors(weights, weights.names)]:
         said.append(f"Left out what is not a tensor, which load_weights gives: {', '.join(others)}")
     return said
@@ -47,7 +49,8 @@ def _files(weights: Weights, file_bytes: float) -> dict[str, Content]:
     names, texts, metadata = weights.names, weights.files, weights.metadata()
     if "config.json" in texts:  # transformers ties weights itself
         names = {key: name for key, name in names.items() if key == name or name not in names}
-        texts = {} if _is_partial(weights) else texts  # and would make up those that are missing
+        if not _is_partial(weights):  # and knows nothing of torch.compile's prefix
+            names = {key.replace("_orig_mod.", ""): name for key, name in names.items()}
     groups = _in_files(tensors := _tensors(weights, names), file_bytes)
     files: dict[str, Content] = {
         name: TensorsContent(group, metadata) for name, group in groups.items()
@@ -56,6 +59,8 @@ def _files(weights: Weights, file_bytes: float) -> dict[str, Content]:
         places = {key: name for name, group in groups.items() for key in group}
         total = {"total_size": sum(map(bytes_in, tensors.values()))}
         files[INDEX] = json.dumps({"metadata": total, "weight_map": places}, indent=2).encode()
+    if _lacking_for_loaders(weights):  # they would make up the tensors that are missing
+        return files
     if weights.adapter:
         files[_ADAPTER] = TensorsContent(_tensors(weights, weights.adapter), {"format": "pt"})
     return files | {name: text.encode() for name, text in texts.items() if _OURS.fullmatch(name)}
@@ -80,6 +85,13 @@ def _in_files(tensors: Mapping[str, Any], file_bytes: float) -> dict[str, dict[s
 
 def _bytes(tensors: Iterable[Any]) -> int:
     return sum(map(bytes_in, tensors))
+
+
+def _lacking_for_loaders(weights: Weights) -> str | None:
+    """The first frozen tensor that transformers or PEFT would need."""
+    frozen = weights.built["checksums"] if weights.built and weights.files else {}
+    needed = weights.adapter.values() or frozen
+    return next((name for name in needed if name not in weights.stored), None)
 
 
 def _is_partial(weights: Weights) -> bool:

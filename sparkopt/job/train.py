@@ -11,7 +11,9 @@ from typing import Any
 from pyspark.sql import SparkSession
 from torch import nn
 
-from sparkopt import Callback, FitResult, Trainer, load_weights
+from sparkopt import Callback, FitResult, Trainer
+from sparkopt.checkpoint.store import Checkpoints
+from sparkopt.checkpoint.weights import checkpoint_weights
 from sparkopt.errors import SparkOptError
 from sparkopt.job import fashion_mnist, plan, trainer_setup
 from sparkopt.job.config import FIT_KEYS, Config, NamedConfig
@@ -49,7 +51,7 @@ def train(config: Config, *, overwrite: bool = False) -> dict[str, Any]:
         spark = held.enter_context(spark_session())
         started = time.monotonic()
         if is_connect(session_of(spark.range(0))):
-            engine_over_connect(config.trainer.engine)
+            engine_over_connect(config.trainer.engine, config.trainer.shard_model)
             require_spark_ml(spark)
         else:
             _warn_of_driver_disk(spark, run.folder.uri, config.trainer.checkpoint_dir)
@@ -177,9 +179,10 @@ class _Saver(Callback):
     def on_fit_end(self, result: FitResult) -> None:
         assert self._started is not None
         self.summary = self._summarize(self._started, result)
-        model = self._started.model
-        files = self._stored.files(load_weights(self._checkpoints) if model is None else model)
-        self._run.write(files, result, self.summary)
+        model: Any = self._started.model
+        if model is None:
+            model = checkpoint_weights(Checkpoints(self._checkpoints, keep=1))
+        self._run.write(self._stored.files(model), result, self.summary)
 
     @contextmanager
     def saving_on_failure(self, seed: int) -> Iterator[None]:
@@ -241,9 +244,7 @@ def _summarize(
 
 def _compare_iterate(trainer: Trainer, result: FitResult, examples: Examples) -> dict[str, Any]:
     """Report when NT-ASGD began to average, and the loss without it. This undoes the average."""
-    members = members_of(as_one(trainer.optimizer))
-    averager = next((member for member in members if isinstance(member, NTASGD)), None)
-    if averager is None:
+    if "averaging" not in result.history[-1]:
         return {}
     trigger = next((record["epoch"] for record in result.history if record["averaging"]), None)
     last = result.history[-1]
@@ -253,7 +254,11 @@ def _compare_iterate(trainer: Trainer, result: FitResult, examples: Examples) ->
         say("NT-ASGD did not begin to average; it needs more epochs")
         return {"trigger_epoch": trigger, "last_iterate_val_loss": last["val_loss"]}
 
-    averager.revert()
+    if not isinstance(trainer.model, nn.Module):  # only the average is within the driver's reach
+        say(f"NT-ASGD triggered at epoch {trigger}")
+        return {"trigger_epoch": trigger}
+    members = members_of(as_one(trainer.optimizer))
+    next(member for member in members if isinstance(member, NTASGD)).revert()
     loss = trainer.evaluate(examples.validation)["loss"]
     say(
         f"NT-ASGD triggered at epoch {trigger}. Validation loss of the average "

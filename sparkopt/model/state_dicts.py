@@ -13,23 +13,30 @@ from sparkopt.compat.transformers_internals import is_pretrained_model
 from sparkopt.model.named_state import NamedState, is_extra_state
 
 
-def describe_state_dict(model: nn.Module) -> dict[str, Any]:
-    """`keys` gives our name for each key of the state dict. A tied tensor has several keys.
-
-    `files` has the text of the configuration that transformers or PEFT would save, and `adapter`
-    our name for each of the keys that PEFT would.
-    """
-    state, inner = NamedState({"": model}), without_compiled_wrapper(model)
-    names = {id(tensor): name for name, tensor in (state.parameters | state.buffers()).items()}
-    entries = model.state_dict(keep_vars=True).items()
+def names_of_keys(model: nn.Module) -> dict[str, str]:
+    """Our name for each key of the state dict. A tied tensor has several, and hooks may rename."""
+    names, entries = _names_by_id(model), model.state_dict(keep_vars=True).items()
     keys = {key: key if is_extra_state(key) else names.get(id(value)) for key, value in entries}
-    found: dict[str, Any] = {"keys": {key: name for key, name in keys.items() if name}}
+    return {key: name for key, name in keys.items() if name}
+
+
+def describe_state_dict(model: nn.Module) -> dict[str, Any]:
+    """`files` has the text of the configuration that transformers or PEFT would save.
+
+    `keys` is from `names_of_keys`, and `adapter` is the same for the keys that PEFT would save.
+    """
+    inner, found = without_compiled_wrapper(model), dict[str, Any](keys=names_of_keys(model))
     with suppress(Exception):  # what they cannot save is still trained, and exported without files
         if is_pretrained_model(inner):
             found["files"] = _files_of_transformers(inner)
         elif isinstance(inner, getattr(sys.modules.get("peft"), "PeftModel", ())):
-            found |= _adapter(inner, names)
+            found |= _adapter(inner, _names_by_id(model))
     return found
+
+
+def _names_by_id(model: nn.Module) -> dict[int, str]:
+    state = NamedState({"": model})
+    return {id(tensor): name for name, tensor in (state.parameters | state.buffers()).items()}
 
 
 def _files_of_transformers(model: Any) -> dict[str, str]:

@@ -7,11 +7,11 @@ from torch import nn
 
 from sparkopt.compat.transformers_internals import blocks_named_by
 
-_CONTAINERS = nn.ModuleList, nn.Sequential
+_CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """Those that transformers names, and the members of lists. Inner ones come first.
+    """Those that transformers names, the members of lists, and repeated parts. Inner ones first.
 
     The model itself comes last. It gathers all other weights, such as tied ones, for a whole pass.
     """
@@ -20,7 +20,10 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
     def below(parent: nn.Module) -> Iterator[nn.Module]:
         kinds = Counter(map(type, parent.children()))
         for child in parent.children():
-            is_member = isinstance(parent, _CONTAINERS) and not isinstance(child, _CONTAINERS)
+            # A single layer's weights are often read by its parent, as in attention.
+            is_repeated = kinds[type(child)] > 1 and any(child.children())
+            is_member = is_repeated or isinstance(parent, _CONTAINERS)
+            is_member = is_member and not isinstance(child, _CONTAINERS)
             own = _uses(child)
             is_block = (is_member or child in named) and _is_called(child)
             is_block = is_block and bool(own) and all(uses[key] == n for key, n in own.items())

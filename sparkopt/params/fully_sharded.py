@@ -5,6 +5,7 @@ all workers to take the same passes through the same blocks, and ours need not. 
 begins with a meeting, at which each worker says which one it wants, and all take part in each.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from sparkopt.comm.collectives import Collectives, ReduceScatter, evenly
 from sparkopt.comm.group import Group
 from sparkopt.compat.torch_internals import (
+    finish_backward,
     gradient_hooks,
     is_view,
     keep_shard_in,
@@ -29,6 +31,7 @@ from sparkopt.compat.torch_internals import (
     version_of,
 )
 from sparkopt.devices.transfers import map_tensors, tensors_in
+from sparkopt.errors import WorkerError
 from sparkopt.params.blocks import find_blocks
 from sparkopt.params.plan import Plan, Segments
 from sparkopt.params.store import ParameterStore, flat_vector
@@ -108,8 +111,11 @@ class FullyShardedStore(ParameterStore):
 
     def after_passes(self, keeps_writes: bool) -> bool:
         """Gives whether a pass wrote to gathered weights, which are about to be dropped."""
+        root = self._blocks[-1]
+        if root.has_gradients():  # torch found no tensor in the output, and missed the pass back
+            finish_backward(root.module)
         self.serve()
-        self._blocks[-1].module.reset_iter_state()  # a forward pass alone leaves some gathered
+        root.module.reset_iter_state()  # a forward pass alone leaves some gathered
         return any([block.was_written() for block in self._blocks])  # noqa: C419
 
     # The gradients
@@ -149,7 +155,8 @@ class FullyShardedStore(ParameterStore):
     @torch.no_grad()
     def _meet(self, wanted: int, vector: Tensor | None = None) -> bool:
         """Gives whether any worker wanted an exchange."""
-        began_at, requests = time.perf_counter(), torch.zeros(self._plan.workers, device="cpu")
+        began_at = time.perf_counter()
+        requests = torch.zeros(self._plan.workers, dtype=torch.float32, device="cpu")
         requests[self._rank] = wanted
         self.group.all_reduce_on_host(requests)
         for request in sorted(set(map(int, requests.tolist())) - {_NOTHING}):
@@ -205,10 +212,14 @@ class _Block:
         self.compares = self._differs = False
         self._gathered: list[Tensor] = []
         self._versions: list[int] = []
-        for original in self._originals:
-            original.data = original.new_empty(0)
+        self._hooks = list(map(gradient_hooks, self._originals))
+        for name, original in zip(self.names, self._originals, strict=True):
+            _retire(name, original)
         module.register_forward_pre_hook(self._before_forward)
         module.register_forward_hook(self._after_forward, prepend=True)
+
+    def has_gradients(self) -> bool:
+        return any(parameter.grad is not None for parameter in self._gathered)
 
     def was_written(self) -> bool:
         before, self._versions = self._versions, list(map(version_of, self._gathered))
@@ -219,24 +230,32 @@ class _Block:
         if not self._gathered:
             self._gathered = [record.unsharded_param for record in self.records]
             self._versions = list(map(version_of, self._gathered))
-            for arguments in zip(self.names, self._originals, self._gathered, strict=True):
+            for arguments in zip(
+                self.names, self._originals, self._hooks, self._gathered, strict=True
+            ):
                 self._hook_again(*arguments)
         if self.compares:
             self._before = [parameter.detach().sum() for parameter in self._gathered]
 
     def _after_forward(self, _: nn.Module, __: Any, output: Any) -> Any:
-        """An operator in place on a view would drop the hook that gathers for the backward pass."""
+        torch.clear_autocast_cache()  # which would collect a narrow copy of every block
         if self.compares:
             pairs = zip(self._gathered, self._before, strict=True)
             self._differs |= not all(p.detach().sum().isclose(was, 0, 0, True) for p, was in pairs)
-        if any(tensor.requires_grad and is_view(tensor) for tensor in tensors_in(output)):
-            return map_tensors(lambda t: t.clone() if t.requires_grad and is_view(t) else t, output)
+        freed = set(map(_storage_of, self._gathered))
+
+        def needs_copy(tensor: Tensor) -> bool:
+            """In place on a view, an operator would drop the hook that gathers on the way back."""
+            return (tensor.requires_grad and is_view(tensor)) or _storage_of(tensor) in freed
+
+        if any(map(needs_copy, tensors_in(output))):
+            return map_tensors(lambda t: t.clone() if needs_copy(t) else t, output)
         return output
 
-    def _hook_again(self, name: str, original: Tensor, gathered: Tensor) -> None:
+    def _hook_again(self, name: str, original: Tensor, hooks: Any, gathered: Tensor) -> None:
         vars(gathered).update(vars(original))
         if gathered.requires_grad:
-            on_gradient, after_accumulation = gradient_hooks(original)
+            on_gradient, after_accumulation = hooks
             for hook in on_gradient:
                 gathered.register_hook(hook)
             for hook in (*after_accumulation, partial(_note_use, self._used, name)):
@@ -254,6 +273,25 @@ class _Exchange:
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
         self._carry_out(output_tensor, input_tensor)
+
+
+def _storage_of(tensor: Tensor) -> int | None:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else None
+
+
+def _retire(name: str, original: Tensor) -> None:
+    """Free a parameter that has been replaced. Code that still holds it must not go unnoticed."""
+
+    def refuse(_: Tensor) -> None:
+        raise WorkerError(
+            f"shard_model=True replaces the model's parameters, and a pass used {name!r} through "
+            "an older reference, such as a list; leave a penalty on weights to weight_decay."
+        )
+
+    nothing = original.new_full((), math.nan if original.is_floating_point() else 0)
+    original.data = nothing.expand(original.shape)
+    if original.requires_grad:
+        original.register_hook(refuse)
 
 
 def _note_use(used: set[str], name: str, _: Tensor) -> None:

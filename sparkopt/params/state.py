@@ -73,6 +73,16 @@ class LazyTensor(ABC):
         return self.read().view(-1)[extent]
 
 
+@dataclass
+class Fetched(LazyTensor):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    fetch: Callable[[], Tensor]
+
+    def read(self) -> Tensor:
+        return self.fetch()
+
+
 class Shards(dict[str, dict[Any, Any]]):
     """The tensors of a fully sharded model that are cut as its parameters are, by kind and name.
 

@@ -1,5 +1,6 @@
 """A run's parameters, metrics and model in MLflow."""
 
+import logging
 import os
 import threading
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from sparkopt.reporting.trackers import epoch_metrics, metrics_of, require_extra
 
 if TYPE_CHECKING:
     from sparkopt.reporting.mlflow_run import MLflowRun
+
+logger = logging.getLogger("sparkopt")
 
 _MODELS = ("model", "pyfunc")
 
@@ -105,7 +108,9 @@ class MLflowCallback(Callback):
         self._new_run().check()
 
     def on_fit_start(self, run: RunInfo) -> None:
-        if self.example_rows is not None and run.program is not None and run.model is not None:
+        if run.model is None:
+            self._check_without_model()
+        elif self.example_rows is not None and run.program is not None:
             from sparkopt.reporting.mlflow_model import check_example
 
             check_example(run, self.example_rows)
@@ -146,6 +151,16 @@ class MLflowCallback(Callback):
     def on_fit_error(self, error: BaseException) -> None:
         self._fit.run.end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
         self._update_attributes(self._fit.run)
+
+    def _check_without_model(self) -> None:
+        cause = "MLflow gets no model, since the workers build it"
+        has_example = self.input_example is not None or self.example_rows is not None
+        if self.log_model in _MODELS or (self.log_model and has_example):
+            raise ValueError(
+                f"{cause}: pass log_model=False, and log what `sparkopt export` writes"
+            )
+        if self.log_model:
+            logger.warning("%s; log what `sparkopt export` writes, if you need it there.", cause)
 
     def _new_run(self) -> "MLflowRun":
         from sparkopt.reporting.mlflow_run import MLflowRun

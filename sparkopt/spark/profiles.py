@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from sparkopt.errors import ClusterError
 from sparkopt.spark import settings
+from sparkopt.spark.internals import java_causes
 
 if TYPE_CHECKING:
     from pyspark import RDD, SparkContext
@@ -48,7 +49,7 @@ class TaskResources(NamedTuple):
         try:
             self.given_to(context.emptyRDD())
         except Exception as error:  # py4j's
-            cause = str(getattr(error, "java_exception", error))
+            cause = next((java.text for java in java_causes(error)), str(error))
             raise self.refusal("This cluster has no stage-level scheduling", cause) from None
 
     def refusal(self, reason: str, cause: str = "") -> ClusterError:

@@ -250,6 +250,7 @@ class Loop:
                     if self.objects.built:
                         raise _result_lost(error) from error
                     self._unsaved = error
+                self._snapshots.check_result()
             self._adopt(state)
 
     def _adopt(self, state: State) -> None:

@@ -127,6 +127,7 @@ class Snapshots:
         The `last` position of a fit may have chosen other weights, which no later fit goes on with.
         """
         run = self._run(position) | self._for_readers
+        run["evaluates_other_weights"] = self._objects.evaluates_other_weights
         if last is not None and last.chosen is not position.chosen:
             run["final"] = last.chosen
         try:
@@ -142,6 +143,14 @@ class Snapshots:
         """Put the driver's side back to this fit's last snapshot, and give the engine's side."""
         newest = self._store.newest_own() or Checkpoint(self._first_run, self.first_state())
         return self._load(newest), newest.state
+
+    def check_result(self) -> None:
+        """That of a model from `build` must be where `load_weights` will look for it."""
+        if self._objects.built and self._store.has_moved:
+            raise CheckpointError(
+                "Training has finished, but another run shared its checkpoint_dir, so its result "
+                f"is in {self._store.folder}; name that as checkpoint_dir, and run the fit again."
+            )
 
     def _interval(self) -> float:
         if self.options.checkpoint_interval is not None:

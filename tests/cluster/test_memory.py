@@ -4,8 +4,9 @@ import pytest
 from pyspark import SparkConf
 
 from sparkopt import ClusterError
-from sparkopt.spark import memory, settings
+from sparkopt.spark import settings
 from sparkopt.spark.supervisor import Cleanup
+from sparkopt.training.startup import memory
 
 GIB = 1 << 30
 YARN = {"spark.master": "yarn", "spark.executor.memory": "8g", "spark.executor.cores": "4"}

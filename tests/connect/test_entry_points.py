@@ -11,7 +11,7 @@ import torch
 from pyspark.ml import Pipeline, PipelineModel
 from torch import nn
 
-from sparkopt import CheckpointError
+from sparkopt import CheckpointError, ClusterError, Trainer, predict
 from sparkopt.job.cli import main
 from sparkopt.ml import TorchClassificationModel, TorchClassifier, TorchRegressor
 from tests.conftest import ROOT
@@ -150,3 +150,18 @@ def test_the_job_runs_under_spark_submit(sessions, penguins, tmp_path):
     output = run([*submit, *job], tmp_path, variables)
     assert "engine dataframe" in output
     assert figure_after("Validation accuracy", output) > 0.95
+
+
+def test_a_model_from_a_function_trains_and_scores(df, scratch, tmp_path):
+    def sgd(model):
+        return torch.optim.SGD(model.parameters(), 0.5)
+
+    df, folder = df.selectExpr("features", "bigint(label) label"), tmp_path / "run"
+    options = {"batch_size": 7, "num_workers": 2, "checkpoint_dir": folder} | scratch
+    Trainer(mlp, nn.CrossEntropyLoss(), sgd, **options).fit(df)
+    plain_loop(expected := mlp(), sgd(expected), global_batches(df, 7, 1))
+    for row in predict(mlp, df, folder).collect():
+        logits = expected(torch.tensor(row.features, dtype=torch.float64))
+        assert row.prediction == pytest.approx(logits.tolist())
+    with pytest.raises(ClusterError, match="shard_model"):
+        Trainer(mlp, nn.CrossEntropyLoss(), sgd, checkpoint_dir=folder, shard_model=True).fit(df)

@@ -118,7 +118,7 @@ def test_every_trainer_argument_is_reachable():
     from_data = {"features", "label", "weight"}
     arguments = set(inspect.signature(Trainer).parameters) - other_tables - from_data
     arguments |= set(inspect.signature(Trainer.fit).parameters) - {"self", "df", "validation"}
-    assert arguments == {field.name for field in fields(TrainerConfig)}
+    assert arguments | {"build_on_workers"} == {field.name for field in fields(TrainerConfig)}
 
 
 @pytest.mark.parametrize("name", ["lars", "bmuf", "kfac", "novograd", "ntasgd"])

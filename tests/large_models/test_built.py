@@ -20,6 +20,7 @@ from sparkopt import (
     predict,
 )
 from sparkopt.optim import BMUF, KFAC, LARS, NTASGD
+from sparkopt.reporting import MLflowCallback
 from tests import without_spark
 from tests.exactness.problem import ROWS, X, Y, frame_of, mlp, plain, sgd, table
 from tests.support import assert_same_model, kill_worker
@@ -92,11 +93,8 @@ def test_with_no_engine_named_it_takes_barrier_and_callbacks_get_no_model(spark,
 
     options = OPTIONS | {"checkpoint_dir": tmp_path, "callbacks": [look := Look()]}
     Trainer(mlp, F.cross_entropy, sgd, **options).fit(frame_of(spark, table()))
-    assert (look.run.model, look.run.parameters["engine"], look.record["step"]) == (
-        None,
-        "barrier",
-        1,
-    )
+    assert look.run.model is None
+    assert (look.run.parameters["engine"], look.record["step"]) == ("barrier", 1)
     assert caplog.text.count('Using engine="barrier"') == 1
 
 
@@ -127,6 +125,23 @@ def test_a_resumed_run_leaves_the_weights_of_a_ready_made_model(tmp_path, name):
     for epochs in (3, 6):
         fit(mlp, tmp_path, epochs=epochs, validation=worsening, **options)
     assert_same_model(loaded(mlp, tmp_path), expected)
+
+
+def test_a_result_that_another_run_pushed_aside_is_not_passed_off_as_found(tmp_path):
+    class Intrude(Callback):
+        def on_fit_start(self, run):
+            fit(mlp, tmp_path, epochs=1)
+
+    with pytest.raises(CheckpointError, match="another run shared its checkpoint_dir"):
+        fit(mlp, tmp_path, callbacks=[Intrude()])
+    plain(expected := seeded(mlp))
+    assert_same_model(loaded(mlp, next(tmp_path.glob("run-*"))), expected)
+
+
+def test_mlflow_is_not_asked_for_a_model_that_the_driver_lacks(tmp_path):
+    pytest.importorskip("mlflow")
+    with pytest.raises(ValueError, match="MLflow gets no model"):
+        fit(mlp, tmp_path, callbacks=[MLflowCallback(log_model="pyfunc")])
 
 
 def test_the_model_need_not_be_picklable(tmp_path):
@@ -182,10 +197,8 @@ def test_a_resume_and_a_prediction_refuse_other_frozen_weights(spark, tmp_path):
     fit(partly_frozen, tmp_path)
     with pytest.raises(CheckpointError, match=r"differs in '0.bias'"):
         fit(other, tmp_path, epochs=4)
-    df, trainer = (
-        frame_of(spark, table()),
-        Trainer(other, F.cross_entropy, sgd, checkpoint_dir=tmp_path, **OPTIONS),
-    )
+    df = frame_of(spark, table())
+    trainer = Trainer(other, F.cross_entropy, sgd, checkpoint_dir=tmp_path, **OPTIONS)
     with pytest.raises(CheckpointError, match=r"differs in '0.bias'"):
         trainer.evaluate(df)
     with pytest.raises(CheckpointError, match=r"left '0.bias' as it was built"):
@@ -214,10 +227,8 @@ def test_a_build_that_is_killed_names_the_host(spark, tmp_path, working):
     def build():
         return mlp() if len(log.read_text().split()) <= working else kill_worker(None)
 
-    log, options = (
-        tmp_path / "log",
-        OPTIONS | {"checkpoint_dir": tmp_path / "run", "max_retries": 0},
-    )
+    log = tmp_path / "log"
+    options = OPTIONS | {"checkpoint_dir": tmp_path / "run", "max_retries": 0}
     trainer = Trainer(partial(counting, log, build), F.cross_entropy, sgd, **options)
     with pytest.raises(WorkerLostError, match=r"A worker on \S+ died while it built the model"):
         trainer.fit(frame_of(spark, table()))

@@ -2,6 +2,7 @@
 
 import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from tests.support import (
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="shard_model needs torch 2.13")
 slow = partial(pytest.param, marks=pytest.mark.slow)
+FIXTURE = Path(__file__).parent / "checkpoint_format_3"
 BATCH = 7  # of 22 rows, so that the workers' passes differ, and two have no rows in the last step
 
 
@@ -43,10 +45,10 @@ class Net(nn.Module):
     def forward(self, x):
         h = self.first(x)
         for layer in self.layers[:2]:
-            is_plain = self.reentrant is None or not self.training
-            h = (
-                layer(h) if is_plain else checkpoint(layer, h, use_reentrant=self.reentrant)
-            ).tanh()
+            if self.reentrant is not None and self.training:
+                h = checkpoint(layer, h, use_reentrant=self.reentrant).tanh()
+            else:
+                h = layer(h).tanh()
         if (rare := x[:, :1] > 1.2).any():
             h = torch.where(rare, self.rare(self.layers[2](h)), h)
         return self.last(self.twin(h) * self.gain)
@@ -144,7 +146,29 @@ class Recurrent(nn.Module):
         return self.layers[1](self.layers[0](x.view(-1, 2, 2))[0][:, -1])
 
 
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(2, 4).double(), requires_grad=False)
+
+    def forward(self):
+        return self.table[0]
+
+
+class Named(nn.Module):
+    """Blocks that are in no list, and return their own weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = Recurrent(), Recurrent()
+        self.parts = nn.ModuleDict({"positions": Positions()})
+
+    def forward(self, x):
+        return self.first(x + self.parts["positions"]()) + self.second(x)
+
+
 MODELS = {
+    "named blocks": Named,
     "checkpointed": partial(Net, reentrant=False),
     "checkpointed again from the start": partial(Net, reentrant=True),
     "an operator in place on a block's output": in_place,
@@ -158,6 +182,22 @@ MODELS = {
 def test_models(df, tmp_path, name):
     trainer(MODELS[name], tmp_path, micro_batch_size=2).fit(df, df, 2)
     assert_result(tmp_path, in_a_plain_loop(df, 2, MODELS[name]), MODELS[name])
+
+
+@pytest.mark.slow
+def test_an_output_that_hides_its_tensors_from_torch(df, tmp_path):
+    class Drawing(nn.Linear):
+        def forward(self, x):
+            return torch.distributions.Categorical(logits=super().forward(x))
+
+    def loss(output, target):
+        return -output.log_prob(target).sum(), len(target)
+
+    build = partial(Drawing, 4, 3, dtype=torch.float64)
+    trainer(build, tmp_path, loss=loss, micro_batch_size=2).fit(df, epochs=2)
+    assert_result(
+        tmp_path, in_a_plain_loop(df, 2, partial(nn.Linear, 4, 3, dtype=torch.float64)), build
+    )
 
 
 def over_the_batch(output, target):
@@ -222,6 +262,24 @@ def test_shards_pass_through_the_driver_if_only_hadoop_can_open_the_folder(sessi
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("shards", [True, False])
+def test_the_stored_shards_of_three_workers_still_resume(df, tmp_path, shards):
+    """The fixture is of the first epoch of `Net` from these very weights, with AdamW."""
+    shutil.copytree(FIXTURE, tmp_path / "run")
+    trainer(from_the_fixture, tmp_path / "run", num_workers=2, shard_model=shards).fit(df, epochs=2)
+    assert_result(tmp_path / "run", in_a_plain_loop(df, 2, from_the_fixture), from_the_fixture)
+
+
+def from_the_fixture():
+    """Random draws differ between builds of torch."""
+    model = Net()
+    for number, parameter in enumerate(model.parameters()):
+        values = (torch.arange(parameter.numel()) * 7 + number) % 11 - 5
+        parameter.data.copy_(values.view_as(parameter) / 8)
+    return model
+
+
+@pytest.mark.slow
 def test_a_damaged_shard_is_passed_over(df, tmp_path, caplog):
     for epochs in (1, 2):
         trainer(Net, tmp_path).fit(df, epochs=epochs)
@@ -248,17 +306,36 @@ def test_a_write_to_gathered_weights_is_refused(df, tmp_path, unseen):
         trainer(model, tmp_path).fit(df)
 
 
+def differentiating(model, x):
+    (slope,) = torch.autograd.grad(model[0](x.requires_grad_()).tanh().sum(), x, create_graph=True)
+    return model[1](model[0](slope))
+
+
+MISUSES = {
+    "read": (lambda m, x: m[1](x @ m[0].weight.T), "call the module"),
+    "a penalty": (lambda m, x: m[1](m[0](x)) + m[0].weight.square().sum(), "call the module"),
+    "a list": (lambda m, x: m[1](m[0](x)) + m.held[0].abs().sum(), "'0.weight' through an older"),
+    "in place": (lambda m, x: m[2](m[1](m[0](x))), "pass inplace=False"),
+    "a second derivative": (differentiating, "cannot differentiate within"),
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("is_penalty", [False, True])
-def test_weights_that_are_used_outside_their_block_are_refused(df, tmp_path, is_penalty):
+@pytest.mark.parametrize("name", MISUSES)
+def test_what_needs_a_blocks_weights_outside_its_pass_is_refused(df, tmp_path, name):
+    class Overwriting(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.relu_())
+
     class Outside(nn.Sequential):
         def forward(self, x, labels):
-            if is_penalty:
-                return F.cross_entropy(super().forward(x), labels) + self[0].weight.square().sum()
-            return F.cross_entropy(self[1](x @ self[0].weight.T), labels)
+            return F.cross_entropy(scores(self, x), labels)
 
-    with pytest.raises(WorkerError, match=r"^With shard_model=True.* call the module"):
-        trainer(Outside(nn.Linear(4, 3), nn.Linear(3, 3)), tmp_path, loss=None).fit(df)
+    scores, cure = MISUSES[name]
+    model = Outside(nn.Linear(4, 3), nn.Linear(3, 3), Overwriting(3, 3))
+    model.held = [model[0].weight]
+    with pytest.raises(WorkerError, match=f"^[^.]*shard_model=True.*{cure}"):
+        trainer(model, tmp_path, loss=None).fit(df)
 
 
 def with_parameter(tensor):
@@ -299,3 +376,5 @@ def test_blocks_are_the_members_of_lists_that_share_no_weights():
     layers = [nn.TransformerEncoderLayer(4, 2, 4) for _ in range(2)]
     model = nn.Sequential(nn.Sequential(*layers), nn.ReLU(), nn.Linear(4, 4))
     assert find_blocks(model) == [*layers, model[2], model]
+    model = Named()
+    assert find_blocks(model) == [model.first, model.second, model.parts["positions"], model]

@@ -1,13 +1,16 @@
 """Language models that the workers build, and the files that transformers and PEFT load of them."""
 
+import re
 from functools import partial
 
+import pyarrow as pa
 import pytest
 import torch
 
 from sparkopt import Trainer
 from sparkopt.job.cli import main
 from sparkopt.params.blocks import find_blocks
+from tests import without_spark
 from tests.support import frame, global_rows
 
 transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
@@ -65,10 +68,34 @@ def test_an_export_gives_the_plain_loops_logits(spark, tmp_path, shards, has_ada
     kind = peft.AutoPeftModelForCausalLM if has_adapter else transformers.AutoModelForCausalLM
     found = kind.from_pretrained(output, torch_dtype=torch.float64)
     logits, untrained = expected.eval()(TOKENS).logits, build(base, False)(TOKENS).logits
-    torch.testing.assert_close(
-        found(TOKENS).logits, logits, rtol=0, atol=1e-5
-    )  # its loss is float32
+    # transformers computes its loss in float32.
+    torch.testing.assert_close(found(TOKENS).logits, logits, rtol=0, atol=1e-5)
     assert (untrained - logits).abs().max() > 1e-3
+
+
+def test_a_compiled_model_is_exported_under_its_own_names(tmp_path):
+    model = torch.compile(inner := llama(), backend="eager")
+    rows = pa.table({"ids": [[1, 2, 3], [4, 5, 6]]})
+    options = {"features": "ids", "label": None, "collate_fn": collate, "num_workers": 1}
+    without_spark.fit(Trainer(model, None, sgd, checkpoint_dir=tmp_path / "run", **options), rows)
+    assert main(["export", str(tmp_path / "run"), "--output", str(tmp_path)]) == 0
+    found = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, torch_dtype=torch.float64)
+    torch.testing.assert_close(found.state_dict(), inner.state_dict())
+
+
+def test_an_adapter_with_a_frozen_half_is_not_exported_as_whole(tmp_path, capsys):
+    def half_frozen():
+        model = peft.get_peft_model(llama(), peft.LoraConfig(task_type="CAUSAL_LM", r=2))
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_("lora_B" in name)
+        return model
+
+    rows = pa.table({"ids": [[1, 2, 3], [4, 5, 6]]})
+    options = {"features": "ids", "label": None, "collate_fn": collate, "num_workers": 1}
+    without_spark.fit(Trainer(half_frozen, None, sgd, checkpoint_dir=tmp_path, **options), rows)
+    assert main(["export", str(tmp_path), "--output", str(tmp_path / "out")]) == 0
+    assert re.search("nothing for from_pretrained.*lora_A", capsys.readouterr().out)
+    assert not list(tmp_path.glob("out/adapter*"))
 
 
 @pytest.mark.parametrize("is_tied", [False, True])

@@ -1,6 +1,8 @@
 """`load_weights`, `sparkopt export` and `predict(weights=)`."""
 
 import json
+import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,10 +12,12 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from sparkopt import CheckpointError, Trainer, load_weights, predict
 from sparkopt.checkpoint import loading
 from sparkopt.job.cli import main
+from sparkopt.optim import BMUF, NTASGD
 from tests import without_spark
 from tests.exactness.problem import X, frame_of, mlp, sgd, table
 
@@ -99,14 +103,7 @@ def test_checkpoints_of_every_format():
 @pytest.mark.parametrize("gigabytes", ["5", "3e-7"])
 def test_an_export_is_the_state_dict_and_needs_no_spark(tmp_path, gigabytes):
     expected, output = train(tmp_path / "run").state_dict(), tmp_path / "export"
-    arguments = [
-        "export",
-        str(tmp_path / "run"),
-        "--output",
-        str(output),
-        "--max-file-gb",
-        gigabytes,
-    ]
+    arguments = ["export", tmp_path / "run", "--output", output, "--max-file-gb", gigabytes]
     code = (
         "import sys; sys.modules['pyspark'] = None; from sparkopt.job.cli import main; exit(main())"
     )
@@ -125,11 +122,8 @@ def test_an_export_replaces_only_an_export_and_only_if_asked_to(tmp_path, capsys
     (output := tmp_path / "export").mkdir()
     (output / "tokenizer.json").touch()
     command = ["export", str(tmp_path / "run"), "--output", str(output)]
-    assert [main([*command, *more]) for more in (["--max-file-gb=3e-7"], [], ["--overwrite"])] == [
-        0,
-        2,
-        0,
-    ]
+    statuses = [main([*command, *more]) for more in (["--max-file-gb=3e-7"], [], ["--overwrite"])]
+    assert statuses == [0, 2, 0]
     assert "pass --overwrite" in capsys.readouterr().err
     names = {path.name for path in output.iterdir()}
     assert names == {"_sparkopt_export", "model.safetensors", "tokenizer.json"}
@@ -174,8 +168,63 @@ def wider():
     return model
 
 
-@pytest.mark.parametrize(("model", "how"), [(mlp, "is not among the model's"), (wider, r"is \[3")])
+def deeper():
+    model = Annealed()
+    model.body.append(nn.Linear(3, 3).double())
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "how"),
+    [(mlp, "is not among the model's"), (wider, r"is \[3"), (deeper, "lack the model's 'body")],
+)
 def test_predict_refuses_the_weights_of_another_model(spark, tmp_path, model, how):
     train(tmp_path)
-    with pytest.raises(CheckpointError, match=f"of another model: their 'body.* {how}"):
+    with pytest.raises(CheckpointError, match=f"of another model: their .*{how}"):
         predict(model, frame_of(spark, table()), tmp_path)
+
+
+def export(run, output):
+    assert main(["export", str(run), "--output", str(output), "--overwrite"]) == 0
+    return output
+
+
+def test_an_export_beside_the_checkpoints_does_not_hide_newer_ones(tmp_path):
+    train(tmp_path)
+    export(tmp_path, tmp_path)
+    assert_equal(train(tmp_path, 6).state_dict(), load_weights(tmp_path))
+
+
+def test_another_process_notices_that_an_export_was_replaced_or_is_missing(tmp_path):
+    train(tmp_path / "run")
+    sent = pickle.dumps(load_weights(output := export(tmp_path / "run", tmp_path / "export")))
+    train(tmp_path / "run", 6)
+    export(tmp_path / "run", output)
+    with pytest.raises(CheckpointError, match="does not match its checksum"):
+        dict(pickle.loads(sent))
+    shutil.rmtree(output)
+    assert not loading.can_be_read(pickle.loads(sent))
+
+
+def test_predict_loads_an_export_of_a_model_that_renames_its_keys(spark, tmp_path):
+    def build():
+        return nn.Sequential(checkpoint_wrapper(nn.Linear(4, 3).double()))
+
+    options = {"num_workers": 2, "progress": False, "checkpoint_dir": tmp_path / "run"}
+    without_spark.fit(Trainer(expected := build(), F.cross_entropy, sgd, **options), table())
+    output = export(tmp_path / "run", tmp_path / "export")
+    rows = predict(build, frame_of(spark, table()), output).collect()
+    scores, inputs = (torch.tensor([row[at] for row in rows], dtype=X.dtype) for at in (2, 0))
+    torch.testing.assert_close(scores, expected(inputs))
+
+
+def test_a_checkpoint_without_the_weights_to_evaluate_is_refused(tmp_path):
+    model, options = mlp(), {"checkpoint_interval": 0, "keep_checkpoints": 9, "batch_size": 12}
+    (averager := NTASGD(model.parameters(), 0.1, non_monotone_interval=0)).observe(1)
+    assert averager.observe(2)
+    options |= {"num_workers": 2, "progress": False, "checkpoint_dir": tmp_path}
+    trainer = Trainer(model, F.cross_entropy, BMUF(averager, sync_iter=2), **options)
+    without_spark.fit(trainer, table(), table(), max_steps=6)
+    assert_equal(load_weights(tmp_path), model.state_dict())
+    with pytest.raises(CheckpointError, match="not those that it evaluates"):
+        load_weights(tmp_path, step=2)

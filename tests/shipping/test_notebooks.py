@@ -4,6 +4,7 @@ import sys
 
 import matplotlib.image
 import pytest
+import torch
 
 from tests.conftest import ROOT
 from tests.shipping.conftest import run
@@ -81,14 +82,23 @@ def test_the_text_classifier_beats_a_guess_and_loads_again(tmp_path):
 
 
 @pytest.mark.slow
-def test_lora_lowers_the_perplexity_and_stores_the_base_model_once(tmp_path):
+def test_lora_lowers_the_perplexity_and_stores_only_the_adapters(tmp_path):
     output = execute(tmp_path, NOTEBOOKS / "lora.py")
     untuned = figure_after("of the untuned model:", output)
     assert figure_after("of the tuned model:", output) < 0.8 * untuned
-    assert len(list(tmp_path.glob("runs/lora/checkpoints/step-*/manifest.json"))) == 3
-    base = figure_after("base model:", output)
-    assert base < figure_after("all checkpoints:", output) < 1.1 * base
+    assert 0 < figure_after("all checkpoints:", output) < 10  # the base model has 328 MB
     assert (tmp_path / "runs/lora/adapter/adapter_model.safetensors").is_file()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="shard_model needs torch 2.13")
+def test_full_tuning_lowers_the_perplexity_of_the_exported_model(tmp_path):
+    output = execute(tmp_path, NOTEBOOKS / "full_tuning.py")
+    untuned, tuned = (
+        figure_after(f"of the {kind} model:", output) for kind in ("untuned", "tuned")
+    )
+    assert tuned < 0.8 * untuned
+    assert figure_after("of the exported model:", output) == pytest.approx(tuned, abs=0.11)
 
 
 @pytest.mark.slow

@@ -45,7 +45,7 @@ def test_files_come_back_as_they_were_written(mounted):
     root, large = Folder("viewfs://store/runs/a b%20c/"), os.urandom(3 << 20)
     assert root.names() == []
     (root / "inner").write("x.gz", b"old and longer")
-    (root / "inner").write("x.gz", b"raw", memoryview(large))
+    (root / "inner").write("x.gz", [b"raw", memoryview(large)])
     root.write("empty", b"")
     assert (mounted / "a b%20c" / "inner" / "x.gz").read_bytes() == b"raw" + large
     assert ((root / "inner").read("x.gz"), root.read("empty")) == (b"raw" + large, b"")

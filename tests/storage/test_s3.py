@@ -30,7 +30,7 @@ def test_nothing_is_written_above_the_folder(s3_server, scheme):
 
 def test_a_file_of_several_parts_comes_back(s3_server):
     folder, content = Folder(s3_server.uri(f"{PREFIX}/large")), os.urandom(24 << 20)
-    folder.write("weights", content[:5], memoryview(content)[5:])
+    folder.write("weights", [content[:5], memoryview(content)[5:]])
     assert folder.read("weights") == content
 
 

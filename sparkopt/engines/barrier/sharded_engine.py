@@ -5,7 +5,7 @@ workers. They pass through the driver, a tensor's shard at a time, only if it al
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,17 +17,7 @@ from sparkopt.engines.barrier.engine import BarrierEngine
 from sparkopt.engines.barrier.sharded_rank import ShardedRank, extents_in
 from sparkopt.engines.barrier.worker import BarrierWorker
 from sparkopt.model.global_model import GlobalModel
-from sparkopt.params.state import LazyTensor, Shards, UpdateState
-
-
-@dataclass
-class _OnWorker(LazyTensor):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    fetch: Callable[[], Tensor]
-
-    def read(self) -> Tensor:
-        return self.fetch()
+from sparkopt.params.state import Fetched, Shards, UpdateState
 
 
 class ShardedEngine(BarrierEngine):
@@ -49,7 +39,7 @@ class ShardedEngine(BarrierEngine):
         shards = Shards()
         for kind, key, shape, dtype in self._on(rank, _list_shards):
             fetch = partial(self._on, rank, _shard, kind, key)
-            shards.setdefault(kind, {})[key] = _OnWorker(shape, dtype, fetch)
+            shards.setdefault(kind, {})[key] = Fetched(shape, dtype, fetch)
         return shards
 
     @property
@@ -79,8 +69,8 @@ class ShardedEngine(BarrierEngine):
 
 def _list_shards(rank: ShardedRank) -> list[tuple[str, Any, tuple[int, ...], torch.dtype]]:
     kinds = rank.state().items()
-    return [(kind, k, tuple(t.shape), t.dtype) for kind, held in kinds for k, t in held.items()]
+    return [(kind, k, t.shape, t.dtype) for kind, held in kinds for k, t in held.items()]
 
 
 def _shard(rank: ShardedRank, kind: str, key: Any) -> Tensor:
-    return rank.state()[kind][key]
+    return rank.state()[kind][key].read()

@@ -1,9 +1,10 @@
 """A barrier worker of a fully sharded model. Its flat vectors have only its own rows."""
 
+import re
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,7 +18,16 @@ from sparkopt.engines.barrier.rank import Rank
 from sparkopt.errors import WorkerError
 from sparkopt.model.global_model import GlobalModel
 from sparkopt.params.plan import Plan
-from sparkopt.params.state import LocalState, Shards, UpdateState, is_per_element
+from sparkopt.params.state import Fetched, LocalState, Shards, UpdateState, is_per_element
+
+_CURES = {  # by what shows in torch's own error
+    "DTensor|distributed/tensor": "a block has its weights only while it runs, and a pass used "
+    "some outside; call the module in place of reading its weights, and leave a penalty on them "
+    "to weight_decay",
+    "RegisterPostBackwardFunction": "a block may not change its input in place; pass inplace=False",
+    "storage of size 0|data is not allocated": "a block's weights are freed after its pass, so a "
+    "model cannot differentiate within its forward pass, or hide a block's output in an object",
+}
 
 
 class ShardedCollectives(GroupCollectives):
@@ -69,13 +79,15 @@ class ShardedRank(Rank):
                 self.model.ema = weights.to(plan.layout.exchange_dtype, copy=True)
 
     def state(self) -> Shards:
-        shards = Shards({kind: self._by_name(flat) for kind, flat in self._vectors().items()})
+        """Each tensor that is read counts as progress, since storing them all may take long."""
+        held = Shards({kind: self._by_name(flat) for kind, flat in self._vectors().items()})
         states = self.shard.state().optimizer.items()
-        entries = (((name, key), value) for name, held in states for key, value in held.items())
-        shards["optimizer"] = {
-            k: value.reshape(-1) for k, value in entries if is_per_element(value)
-        }
-        return shards
+        entries = (((name, key), value) for name, state in states for key, value in state.items())
+        held["optimizer"] = {k: value.reshape(-1) for k, value in entries if is_per_element(value)}
+        for tensors in held.values():
+            for key, t in tensors.items():
+                tensors[key] = Fetched(tuple(t.shape), t.dtype, partial(self._fetch, t))
+        return held
 
     def without_shards(self) -> tuple[GlobalModel, UpdateState]:
         """The rest of the state, which every worker has that holds a part of every parameter."""
@@ -116,16 +128,14 @@ class ShardedRank(Rank):
         try:
             return super()._run(round_)
         except Exception as error:
-            if (
-                "DTensor" not in (trace := traceback.format_exc())
-                and "distributed/tensor" not in trace
-            ):
+            trace = traceback.format_exc()
+            if not (cure := next((c for sign, c in _CURES.items() if re.search(sign, trace)), "")):
                 raise
-            raise WorkerError(
-                "With shard_model=True a block has its weights only while it runs, and a pass used "
-                "some outside; call the module in place of reading its weights, and leave a "
-                f"penalty on them to weight_decay.\n\nIn a worker:\n{trace}"
-            ) from error
+            raise WorkerError(f"With shard_model=True {cure}.\n\nIn a worker:\n{trace}") from error
+
+    def _fetch(self, tensor: Tensor) -> Tensor:
+        self._heartbeat()
+        return tensor.detach().cpu()
 
     def _vectors(self) -> dict[str, Tensor]:
         ema = {} if self.model.ema is None else {"ema": self.model.ema}

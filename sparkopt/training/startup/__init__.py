@@ -30,7 +30,7 @@ def startup_for(
     if engine == "local":
         return LocalStartup(spark, options, program, selection, frames)
     if is_connect(spark):
-        engine = engine_over_connect("barrier" if options.shard_model else options.engine)
+        engine = engine_over_connect(options.engine, options.shard_model)
         if options.engine == "auto":
             logger.info('Using engine="dataframe", since the session is Spark Connect.')
             options = replace(options, shard_optimizer=None, backend=None)
@@ -41,7 +41,12 @@ def startup_for(
     return ClassicStartup(spark, replace(options, work_dir=None), program, selection, frames)
 
 
-def engine_over_connect(asked: str | None) -> str:
+def engine_over_connect(asked: str | None, shards_model: bool) -> str:
+    if shards_model:
+        raise ClusterError(
+            'shard_model=True needs engine="barrier", which a Spark Connect session lacks; use '
+            "classic Spark (on Databricks, dedicated access mode)."
+        )
     if asked in ("rdd", "barrier"):
         raise ClusterError(
             f'engine="{asked}" needs RDDs, which a Spark Connect session lacks; name no engine, or '

@@ -19,13 +19,14 @@ from sparkopt.engines.classic import ClassicEngine
 from sparkopt.engines.engine import FitContext
 from sparkopt.engines.timings import Timings
 from sparkopt.errors import ClusterError, NeedsBarrier
-from sparkopt.spark import memory, resources, settings, status
+from sparkopt.spark import resources, settings, status
 from sparkopt.spark.broadcasts import Published
 from sparkopt.spark.jobs import Jobs
 from sparkopt.spark.jvm_rdds import blobs_for
 from sparkopt.spark.rdds import key
 from sparkopt.spark.resources import Hardware
 from sparkopt.training.options import TrainerOptions
+from sparkopt.training.startup import memory
 from sparkopt.training.startup.base import Startup, T
 
 logger = logging.getLogger("sparkopt")

@@ -10,10 +10,10 @@ from sparkopt.data.order import ceil_div
 from sparkopt.data.spool import from_blob, to_blob_rows
 from sparkopt.engines.local.dataset import LocalDataset
 from sparkopt.errors import DataError
-from sparkopt.spark.memory import machine_bytes
 from sparkopt.spark.resources import Hardware
 from sparkopt.spark.sessions import fetch
 from sparkopt.training.startup.base import Startup
+from sparkopt.training.startup.memory import machine_bytes
 
 _RESULT_BYTES = 16 << 20  # the driver's JVM holds a result several times over
 
