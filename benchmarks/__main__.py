@@ -46,7 +46,7 @@ PARTS = {
         *(scaling.rdd_steps, scaling.rows_tenfold, scaling.long_run),
         *(optimizers, kfac_race.time_to_accuracy, device_operators),
         *(limits.peak_memory, limits.first_step, limits.many_partitions),
-        *(large_models.lora_memory, large_models.sharded_memory),
+        *(large_models.lora_memory, large_models.sharded_memory, large_models.scoring_memory),
         *(large_models.sharded_steps, large_models.pretrained_tuning),
         *(survival.large_state, survival.kills_on_rdd, survival.kills_on_barrier),
         *(private_handles.public_api, tables.wide_table),

@@ -94,16 +94,21 @@ def _peaks(size: str, options: dict[str, Any]) -> dict[str, float]:
 
 
 def _in_new_process(function: str, *arguments: Any) -> dict[str, float]:
+    for size in ("tiny", "large"):  # here, so that making them adds to no peak
+        _saved_llama(size)
     session = {"PYSPARK_SUBMIT_ARGS": f"--master local[{_WORKERS}] pyspark-shell"}
     command = [sys.executable, "-m", __name__, function, json.dumps(arguments)]
     return json.loads(subprocess.check_output(command, env=os.environ | session).splitlines()[-1])
 
 
+def _in_models(mebibytes: float) -> float:
+    files = _saved_llama("large").glob("*.safetensors")
+    return mebibytes * 2**20 / sum(file.stat().st_size for file in files)
+
+
 def _memory(name: str, **options: Any) -> str:
-    weights = sum(file.stat().st_size for file in _saved_llama("large").glob("*.safetensors"))
-    _saved_llama("tiny")
     bare, large = (_in_new_process("_peaks", size, options) for size in ("tiny", "large"))
-    above = {who: (large[who] - bare[who]) * 2**20 / weights for who in large}
+    above = {who: _in_models(large[who] - bare[who]) for who in large}
     return (
         f"{name}: the driver peaks at {above['driver']:.2f} S above {bare['driver']:.0f} MiB, a "
         f"worker at {above['worker']:.2f} S above {bare['worker']:.0f}; {large['builds']:g} builds "
@@ -118,6 +123,19 @@ def lora_memory(_: int) -> Iterator[str]:
 
 def sharded_memory(_: int) -> Iterator[str]:
     yield _memory("Full tuning with AdamW", shard_model=True)
+
+
+def _scoring(size: str) -> dict[str, float]:
+    model = _build(_saved_llama(size), has_adapter=False)
+    scored = predict(model, _random_rows().coalesce(2), features={"input_ids": "ids"})
+    return {"rows": len(scored.select("prediction.logits").collect())} | python_memory("VmHWM")
+
+
+def scoring_memory(_: int) -> Iterator[str]:
+    """The model is built on the driver, and is larger than the JVM's heap."""
+    bare, large = (_in_new_process("_scoring", size) for size in ("tiny", "large"))
+    above = (f"{who} {_in_models(large[who] - bare[who]):.2f} S" for who in ("driver", "worker"))
+    yield f"predict with a ready-made Llama: {large['rows']} rows; peaks of {', '.join(above)}"
 
 
 def _our_step() -> dict[str, float]:
@@ -151,7 +169,6 @@ def _with_fully_shard(folder: Path) -> dict[str, float]:
 
 def sharded_steps(rounds: int) -> Iterator[str]:
     """The median of the steps after the first. The four workers share the machine's cores."""
-    _saved_llama("large")
     runs = {side: partial(_in_new_process, side) for side in ("_our_step", "_peers_step")}
     took, theirs = (figures["ms"] for figures in alternate(rounds, **runs).values())
     yield f"Fully sharded step: {took:.0f} ms, {took / theirs:.2f}x fully_shard's {theirs:.0f} ms"

@@ -11,7 +11,7 @@ from sparkopt.errors import ClusterError
 from sparkopt.job.config import FIT_KEYS, Config, NamedConfig, TrainerConfig
 from sparkopt.job.secrets import without_secrets
 from sparkopt.spark.profiles import TaskResources
-from sparkopt.spark.resources import await_slots, count_gpus
+from sparkopt.spark.resources import await_slots, check_task_resources, count_gpus
 from sparkopt.spark.sessions import default_parallelism, is_connect, supervisor_of
 from sparkopt.tables.preparation.options import DataConfig
 from sparkopt.training.startup import dataframe
@@ -39,7 +39,7 @@ class Cluster:
                 return cls(default_parallelism(spark), "the session is Spark Connect", gpus, True)
             context = spark.sparkContext
             if wanted := TaskResources(trainer.cpus_per_worker, trainer.gpus_per_worker):
-                wanted.check(context)
+                check_task_resources(context, wanted)
             slots = max(1, await_slots(context, 1, None, wanted))
             gpus = count_gpus(context, wanted) if wants_gpus else 0
         try:

@@ -35,22 +35,19 @@ class TaskResources(NamedTuple):
     def given_to(self, rdd: RDD) -> RDD:
         return rdd.withResources(self.profile(rdd.context)) if self else rdd
 
-    def check(self, context: SparkContext) -> None:
-        conf = context.getConf()
-        offered = "spark.executor.cores", "spark.executor.resource.gpu.amount"
-        for name, asked, key, default in zip(
-            self._fields, self, offered, ("inf", "0"), strict=True
-        ):
-            if not settings.is_local(context) and (asked or 0) > float(conf.get(key, default)):
-                raise ClusterError(
-                    f"{name}_per_worker={asked} is more than an executor has; lower it, or raise "
-                    f"{key}."
-                )
+    def check_support(self, context: SparkContext) -> None:
         try:
             self.given_to(context.emptyRDD())
         except Exception as error:  # py4j's
             cause = next((java.text for java in java_causes(error)), str(error))
             raise self.refusal("This cluster has no stage-level scheduling", cause) from None
+
+    def too_many(self) -> ClusterError:
+        asked = (f"{name}_per_worker={n}" for name, n in self._asdict().items() if n is not None)
+        return ClusterError(
+            f"No executor has room for {' with '.join(asked)}; ask for less, or raise "
+            "spark.executor.cores or spark.executor.resource.gpu.amount."
+        )
 
     def refusal(self, reason: str, cause: str = "") -> ClusterError:
         keys = "spark.task.cpus", "spark.task.resource.gpu.amount"

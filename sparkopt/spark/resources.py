@@ -36,6 +36,18 @@ def check_gpu_resources(context: SparkContext) -> None:
         )
 
 
+def check_task_resources(context: SparkContext, wanted: TaskResources) -> None:
+    """Spark would wait for ever for an executor that is large enough."""
+    conf, is_local = context.getConf(), settings.is_local(context)
+    cores = float(conf.get("spark.executor.cores", "inf"))
+    gpus = float(conf.get("spark.executor.resource.gpu.amount", "0"))
+    if not is_local and ((wanted.cpus or 0) > cores or (wanted.gpus or 0) > gpus):
+        raise wanted.too_many()
+    wanted.check_support(context)
+    if await_slots(context, 1) and not status.task_slots(context, wanted):
+        raise wanted.too_many()
+
+
 def await_slots(
     context: SparkContext,
     count: int,

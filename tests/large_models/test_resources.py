@@ -1,7 +1,5 @@
 """`cpus_per_worker` and `gpus_per_worker`, where other tasks get one core and no GPU."""
 
-import os
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -34,7 +32,6 @@ def test_only_the_tasks_that_train_get_them(sessions, discovery_script, tmp_path
 
     def note_resources(inputs):
         task = TaskContext.get()
-        (tmp_path / f"pid-{number}-{os.getpid()}").touch()
         with log.open("a") as file:
             print(task.cpus(), torch.get_num_threads(), len(assigned_gpus(task)), file=file)
         return inputs
@@ -53,9 +50,9 @@ def test_only_the_tasks_that_train_get_them(sessions, discovery_script, tmp_path
         (found := mlp()).load_state_dict(load_weights(options["checkpoint_dir"]))
         assert_same_model(found, expected)
 
-    with pytest.raises(ClusterError, match="cpus_per_worker=3 is more than an executor has"):
+    with pytest.raises(ClusterError, match="No executor has room for cpus_per_worker=3"):
         trainer(cpus_per_worker=3).fit(df)
-    with pytest.raises(ClusterError, match="2 task slots"):
+    with pytest.raises(ClusterError, match="the cluster has 2"):
         trainer(cpus_per_worker=2, num_workers=3, engine="barrier", slot_timeout=0).fit(df)
 
 

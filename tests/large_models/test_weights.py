@@ -208,7 +208,7 @@ def test_another_process_notices_that_an_export_was_replaced_or_is_missing(tmp_p
 
 def test_predict_loads_an_export_of_a_model_that_renames_its_keys(spark, tmp_path):
     def build():
-        return nn.Sequential(checkpoint_wrapper(nn.Linear(4, 3).double()))
+        return nn.Sequential(checkpoint_wrapper(nn.Linear(X.shape[1], 3).double()))
 
     options = {"num_workers": 2, "progress": False, "checkpoint_dir": tmp_path / "run"}
     without_spark.fit(Trainer(expected := build(), F.cross_entropy, sgd, **options), table())

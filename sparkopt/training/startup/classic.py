@@ -105,7 +105,7 @@ class ClassicStartup(Startup):
         )
 
     def _check_resources(self) -> None:
-        self._given.resources.check(self._context)
+        resources.check_task_resources(self._context, self._given.resources)
 
     def _frames_from_a_worker(
         self, task: Callable[[], Iterable[bytes]], stack: ExitStack
