@@ -23,7 +23,7 @@ from benchmarks import ours, peer
 from benchmarks.real_jobs import WIKITEXT
 from benchmarks.scaling import python_memory
 from benchmarks.workloads import DATA, alternate
-from sparkopt import Trainer, predict
+from sparkopt import Callback, Trainer, predict
 from tests.support import global_rows
 
 _WORKERS, _TOKENS, _STEPS = 4, 64, 6  # each worker has one row in a step
@@ -80,15 +80,25 @@ def _counted(log: str, build: Any) -> nn.Module:
     return build()
 
 
+class _HostMemory(Callback):
+    """Of all Python workers together. Files that they map are left out, since they share them."""
+
+    most = 0.0
+
+    def on_steps(self, records: list[dict[str, Any]]) -> None:
+        self.most = max(self.most, python_memory("RssAnon")["workers"])
+
+
 def _peaks(size: str, options: dict[str, Any]) -> dict[str, float]:
     """Two steps and a checkpoint, then a resume, two more steps, and a prediction."""
     df, build = _random_rows(), partial(_build, _saved_llama(size), not options.get("shard_model"))
     with tempfile.TemporaryDirectory() as folder:
         counted = partial(_counted, log := f"{folder}/builds", build)
+        options = options | {"callbacks": [host := _HostMemory()]}
         for steps in (2, 4):
             _trainer(counted, f"{folder}/run", **options).fit(df, df, max_steps=steps)
         peaks = python_memory("VmHWM") | {"builds": len(Path(log).read_text().split()) / 2}
-        peaks["host"] = python_memory("VmRSS")["workers"]
+        peaks["host"] = host.most
         predict(build, df.coalesce(1), f"{folder}/run", features={"input_ids": "ids"}).schema  # noqa: B018
     return peaks | {"driver": python_memory("VmHWM")["driver"]}
 
@@ -112,7 +122,7 @@ def _memory(name: str, **options: Any) -> str:
     return (
         f"{name}: the driver peaks at {above['driver']:.2f} S above {bare['driver']:.0f} MiB, a "
         f"worker at {above['worker']:.2f} S above {bare['worker']:.0f}; {large['builds']:g} builds "
-        f"a fit; the idle workers keep {above['host']:.2f} S"
+        f"a fit; all workers have {above['host']:.2f} S beside mapped files"
     )
 
 

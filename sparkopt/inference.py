@@ -24,11 +24,11 @@ from sparkopt.devices.flags import Flags, current_flags, flags_set
 from sparkopt.devices.gpus import release_gpu, task_device
 from sparkopt.errors import CheckpointError, DataError
 from sparkopt.model.building import built, checksums_of
-from sparkopt.model.pickling import pack_for_workers
+from sparkopt.model.pickling import pack_program
 from sparkopt.model.program import Program
 from sparkopt.optim.checks import require_number
 from sparkopt.scoring.scorer import Form, Scorer, ScoringOptions
-from sparkopt.spark.broadcasts import for_closure
+from sparkopt.spark.broadcasts import as_file, for_closure
 from sparkopt.spark.records import Batches, contents, framed, records_from
 from sparkopt.spark.sessions import session_of, supervisor_of
 from sparkopt.spark.tasks import run_task
@@ -103,7 +103,7 @@ def predict(
         require_number("timeout", timeout, ends="()")
     spark = session_of(df)
     selection = Selection.of(features, pad=pad, collated=collate_fn is not None)
-    program = pack_for_workers(options.program(model, transform, collate_fn))
+    program = pack_program(options.program(model, transform, collate_fn))
     with supervisor_of(spark).named("read a row to score", timeout=timeout, reads_input=True):
         schema = df.schema
         if output.lower() in (name.lower() for name in schema.names):
@@ -200,7 +200,7 @@ class _ModelCopy:
         return _loaded[self.name, device]
 
     def _program(self) -> tuple[Program, dict[str, str] | None]:
-        program, checksums, weights = pickle.loads(bytes(self.pickled_program)), None, self.weights
+        program, checksums, weights = pickle.load(as_file(self.pickled_program)), None, self.weights
         if program.build is not None:
             seed = weights.built["seed"] if weights is not None and weights.built else 0
             program = built(program, seed % 2**64, self.checksums)

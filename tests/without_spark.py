@@ -16,7 +16,7 @@ from sparkopt.data.order import Order
 from sparkopt.data.scan import Fingerprint
 from sparkopt.data.tensors import storage_floats
 from sparkopt.engines.engine import FitContext
-from sparkopt.model.pickling import pack_for_workers
+from sparkopt.model.pickling import pack_program
 from sparkopt.spark.resources import Hardware
 
 
@@ -58,7 +58,7 @@ class Startup:
 
     def open(self, *_):
         with self.objects.in_training_modes():
-            program = pack_for_workers(self.objects.program)
+            program = pack_program(self.objects.program)
         rows = map(self.rows.get, ("training", "validation"))
         return FitContext(None, None, program, *rows, Hardware(Replicas.device.type))
 

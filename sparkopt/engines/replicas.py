@@ -21,6 +21,7 @@ from sparkopt.model.batches import RowsOf
 from sparkopt.model.global_model import GlobalModel
 from sparkopt.model.replica import Replica
 from sparkopt.params.state import LocalState
+from sparkopt.spark.broadcasts import as_file
 
 ReadModel = Callable[[Replica], GlobalModel]
 """It may read the weights straight into the replica's."""
@@ -73,7 +74,7 @@ class Attempt:
         def make() -> Replica:
             has_spare_core = task is not None and (task.cpus() or 1) > 1
             with flags_set(plan.flags):
-                return Replica(bytes(self.program), plan, device, has_spare_core)
+                return Replica(as_file(self.program), plan, device, has_spare_core)
 
         key = (self.name, device)
         if (device.type != "cpu" or plan.is_large) and key not in _replicas:

@@ -12,7 +12,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, BinaryIO
 
 import cloudpickle
 import numpy as np
@@ -36,6 +36,8 @@ from sparkopt.compat.transformers_internals import as_global, is_pretrained_mode
 from sparkopt.model.compiling import compile_module
 from sparkopt.params.layout import is_channels_last
 
+_LARGE = 1 << 16  # values
+
 
 def pack_for_workers(
     value: object, limit: float = math.inf, without: Collection[Tensor] = ()
@@ -44,9 +46,19 @@ def pack_for_workers(
 
     It fails if that takes more than `limit` bytes, or would take along a tensor in `without`.
     """
-    buffer = _Buffer(limit)
+    return _pack(_Pickler, value, _Buffer(limit), without)
+
+
+def pack_program(program: object) -> bytes:
+    """The same, for a model that is sent but never stored. Neither side copies all its weights."""
+    return _pack(_ProgramPickler, program, io.BytesIO(), ())
+
+
+def _pack(
+    kind: type["_Pickler"], value: object, buffer: io.BytesIO, without: Collection[Tensor]
+) -> bytes:
     try:
-        _Pickler(buffer, without).dump(value)
+        kind(buffer, without).dump(value)
     except Exception as error:
         raise ValueError(
             "the model, loss, transform, metrics and optimizer must be picklable, and must not "
@@ -61,13 +73,13 @@ def pack_without_model(value: object) -> bytes:
     return buffer.getvalue()
 
 
-def unpack_copy(data: bytes) -> Any:
+def unpack_copy(data: bytes | BinaryIO) -> Any:
     """Load the user's objects with classes of their own.
 
     In the process that pickled it, `pickle.loads` would overwrite the methods of a class from a
     notebook or a script with copies that no longer see its global variables.
     """
-    return _Unpickler(io.BytesIO(data)).load()
+    return _Unpickler(io.BytesIO(data) if isinstance(data, bytes) else data).load()
 
 
 def copy_module(module: nn.Module) -> nn.Module:
@@ -141,6 +153,18 @@ class _Pickler(cloudpickle.Pickler):
         if reduced is not NotImplemented and (options := compile_arguments(part)):
             return _load_compiled, (uncompiled_function(part), options)  # a function, by value
         return reduced
+
+
+class _ProgramPickler(_Pickler):
+    """torch turns each tensor into bytes, and pickle's memo keeps them all, on both sides."""
+
+    def reducer_override(self, part: Any) -> Any:
+        is_plain = type(part) is Tensor and part.is_cpu and part.layout == torch.strided
+        is_plain = is_plain and not (part.is_quantized or part.is_nested or part.requires_grad)
+        if is_plain and part.numel() >= _LARGE and part.is_contiguous() and not vars(part):
+            values = pickle.PickleBuffer(wire.bytes_of(part).data)
+            return _load_and_free, (values, part.dtype, tuple(part.shape), part.stride())
+        return super().reducer_override(part)
 
 
 class _WithoutModel(_Pickler):
@@ -230,6 +254,15 @@ def _reserve_hook_ids(module: nn.Module) -> None:
 
 def _load_parameter(data: bytes, requires_grad: bool, channels_last: bool = False) -> nn.Parameter:
     return nn.Parameter(_load_tensor(data, channels_last), requires_grad)
+
+
+def _load_and_free(
+    values: bytearray, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> Tensor:
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    tensor.copy_(torch.frombuffer(values, dtype=dtype).view(shape))
+    values.clear()
+    return tensor
 
 
 def _meta_parameter(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import torch
@@ -48,7 +48,7 @@ class Replica:
 
     def __init__(
         self,
-        pickled_program: bytes,
+        pickled_program: bytes | BinaryIO,
         plan: Plan,
         device: torch.device,
         spare_core: bool = False,
@@ -56,7 +56,6 @@ class Replica:
     ) -> None:
         """Only a fully sharded one belongs to a `rank`."""
         program: Program = unpack_copy(pickled_program)
-        del pickled_program  # which is as large as the model
         build = partial(_built_for_training, program, plan) if program.build else None
         program = (build() if build else program).to(device, plan.shards_model)
         self.model, self.plan, self.device = program.model, plan, device

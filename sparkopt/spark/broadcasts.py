@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import pkgutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, SupportsBytes
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, SupportsBytes
 from zipfile import ZipFile, ZipInfo
 
 from sparkopt.comm import wire
@@ -64,6 +65,27 @@ def frames_in(broadcasts: Iterable[Broadcast]) -> Iterator[Any]:
         frames = broadcast.value
         uncache_broadcast(broadcast)  # or a reused Python worker would keep them all
         yield from frames
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, pieces: Iterable[bytes]) -> None:
+        self._pieces, self._unread = filter(None, pieces), memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, target: Any) -> int:
+        self._unread = self._unread or memoryview(next(self._pieces, b""))
+        length = min(len(target), len(self._unread))
+        target[:length], self._unread = self._unread[:length], self._unread[length:]
+        return length
+
+
+def as_file(data: SupportsBytes | Iterator[bytes]) -> BinaryIO:
+    """To read once. Of broadcasts it holds one at a time."""
+    if isinstance(data, Published | Iterator):
+        return io.BufferedReader(_Stream(data))
+    return io.BytesIO(bytes(data))
 
 
 class _Packages(NamedTuple):

@@ -109,10 +109,10 @@ def probe_executors(
         list(records)
         try:
             from sparkopt.devices.gpus import survey
-            from sparkopt.spark.broadcasts import frames_in
+            from sparkopt.spark.broadcasts import as_file, frames_in
             from sparkopt.spark.tasks import run_task
 
-            pickle.loads(b"".join(frames_in(broadcasts)))
+            pickle.load(as_file(frames_in(broadcasts)))
         except ModuleNotFoundError as error:
             yield "missing", error.name or str(error)
         except Exception as error:

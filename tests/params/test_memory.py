@@ -1,6 +1,7 @@
 """What a step and a checkpoint must not hold twice, or for longer than they need it."""
 
 import gc
+import tracemalloc
 import weakref
 
 import pytest
@@ -8,6 +9,8 @@ import torch
 from torch import nn
 
 from sparkopt.checkpoint import tensor_tree
+from sparkopt.model.pickling import pack_program, unpack_copy
+from sparkopt.spark.broadcasts import as_file
 from tests.exactness.problem import sgd, table, twice
 from tests.real_models.support import plain_steps, trainer
 from tests.support import assert_same_model
@@ -49,3 +52,18 @@ def test_tensors_that_were_stored_or_read_are_freed_without_a_collection():
         assert (storage(), read()) == (None, None)
     finally:
         gc.enable()
+
+
+def test_a_program_is_loaded_from_pieces_without_a_second_copy_of_its_weights():
+    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(16)))
+    model[1].weight, model[2] = model[0].weight, model[2].bfloat16()
+    data = pack_program(model)
+    pieces = (data[at : at + 99_999] for at in range(0, len(data), 99_999))
+    tracemalloc.start()  # which sees Python's memory, and not torch's
+    try:
+        loaded, (_, peak) = unpack_copy(as_file(pieces)), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < len(data) / 4
+    assert loaded[1].weight is loaded[0].weight
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)

@@ -30,7 +30,7 @@ from sparkopt.model.evaluation import Evaluation
 from sparkopt.model.global_model import GlobalModel
 from sparkopt.model.replica import Replica
 from sparkopt.params.state import LocalState, UpdateState
-from sparkopt.spark.broadcasts import Published
+from sparkopt.spark.broadcasts import Published, as_file
 from sparkopt.spark.tasks import explain
 
 _STACK_SECONDS = 10.0  # between two stacks of a silent worker
@@ -103,7 +103,7 @@ class BarrierWorker:
         stack.enter_context(flags_set(self._plan.flags))
         if self._plan.shards_model:  # from the start, or the whole weights would stay in the heap
             stack.enter_context(heap_kept(_LARGEST_KEPT_IF_SHARDED))
-        replica = Replica(bytes(launch.program), self._plan, self._device, task.cpus() > 1, rank)
+        replica = Replica(as_file(launch.program), self._plan, self._device, task.cpus() > 1, rank)
         self._replica = stack.enter_context(closing(replica))
         self._store_socket: socket.socket | None = None
 

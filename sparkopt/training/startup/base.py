@@ -19,7 +19,7 @@ from sparkopt.data.tensors import storage_floats
 from sparkopt.engines.engine import IMPORT_SECONDS, FitContext
 from sparkopt.engines.timings import Timings
 from sparkopt.errors import NeedsBarrier, WorkerLostError, died_building
-from sparkopt.model.pickling import pack_for_workers
+from sparkopt.model.pickling import pack_program
 from sparkopt.model.program import Program
 from sparkopt.spark.diagnosis import host_in
 from sparkopt.spark.resources import Hardware
@@ -135,7 +135,7 @@ class Startup(ABC):
 
     def _pickled_program(self) -> bytes:
         with self.objects.in_training_modes():
-            return pack_for_workers(self._program)
+            return pack_program(self._program)
 
     def _ask_executors(
         self, work: Callable[[], T], description: str, jobs: Supervisor | None = None
