@@ -237,7 +237,8 @@ class RddEngine(ClassicEngine):
     def _on_shards(
         self, round_: Round[Any], index: int, phase: ShardPhase, deliveries: Sequence[Blobs]
     ) -> Blobs:
-        inputs = [self._records("shard", Label.STATE, Label.REST), *deliveries]
+        # The gradients come first, so that they are summed before the state takes its room.
+        inputs = [*deliveries, self._records("shard", Label.STATE, Label.REST)]
         on_shard = tasks.OnShard(self._attempt, round_, index)
         # Each AllReduce, such as that of LARS's norms, is a reduceByKey whose keys are the layers.
         for done in range(1, phase.reductions + 1):

@@ -96,15 +96,16 @@ def to_shards(plan: Plan, rank: int, sent: Sequence[Collective], timings: Timing
 class ShuffleResults:
     """The `ShardResults` in a task's records. Reading a topic frees its memory."""
 
-    def __init__(self, records: Records, timings: Timings) -> None:
+    def __init__(self, records: Records, timings: Timings, workers: int = 0) -> None:
         self._timings = timings
         self._messages: defaultdict[Any, list[Message]] = defaultdict(list)
         self.reduced: list[bytes] = []  # what `reduceByKey` delivered
         rest = iter(records)
         for record in rest:
             if wire.is_first_frame(record):
-                message = next(wire.messages(chain([record], rest)))
-                self._messages[message.topic].append(message)
+                self._add(next(wire.messages(chain([record], rest))))
+                if len(self._messages[ReduceScatter]) == workers > 0:
+                    self._sum_gradients()
             else:
                 self.reduced.append(record)
 
@@ -117,13 +118,16 @@ class ShuffleResults:
         return reduce(Sums.add, self.take(Sums), Sums())
 
     def reduce_scatter(self) -> Scattered:
-        with self._timings.of("exchange"):
-            by_slice: Iterable[Any] = zip(*self.take(ReduceScatter), strict=True)
-            *slices, tail = (
-                reduce(add_term, rest, add_term(None, first)) for first, *rest in by_slice
-            )
-            return Scattered(slices, tail)
+        return vars(self).pop("_scattered")
 
     def reduce_by_key(self, topic: str) -> Keyed:
         with self._timings.of("exchange"):
             return reduce(add_by_key, self.take(topic), {})
+
+    def _add(self, message: Message) -> None:
+        self._messages[message.topic].append(message)
+
+    def _sum_gradients(self) -> None:
+        by_slice: Iterable[Any] = zip(*self.take(ReduceScatter), strict=True)
+        *slices, tail = (reduce(add_term, rest, add_term(None, first)) for first, *rest in by_slice)
+        self._scattered = Scattered(slices, tail)

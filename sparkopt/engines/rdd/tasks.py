@@ -165,7 +165,7 @@ class OnShard:
     def _run(self, rank: int, records: Records) -> _Ran:
         algorithm, timings, done = self.attempt.algorithm, Timings(), iter(range(self.reductions))
         with timings.of("exchange"), flags_set(algorithm.plan.flags):
-            results = ShuffleResults(records, timings)
+            results = ShuffleResults(records, timings, algorithm.plan.workers)
             labels = Label.STATE, Label.SHARED, Label.REST
             (state,), (shared,), (rest,) = map(results.take, labels)
             part = replace(rest, weights=shared.weights)
