@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -40,7 +40,7 @@ def export(weights: Weights, output: str, *, overwrite: bool, file_bytes: float)
         said.append(f"{WEIGHTS} has only what training changed: load it with strict=False")
     if lacking := _lacking_for_loaders(weights):
         said.append(f"Wrote nothing for from_pretrained, since the run did not store {lacking}")
-    if others := [key for key in weights if key not in _tensors(weights, weights.names)]:
+    if others := sorted(weights.keys() - _tensors(weights, weights.names).keys()):
         said.append(f"Left out what is not a tensor, which load_weights gives: {', '.join(others)}")
     return said
 
@@ -72,19 +72,16 @@ def _tensors(weights: Weights, names: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _in_files(tensors: Mapping[str, Any], file_bytes: float) -> dict[str, dict[str, Any]]:
-    groups: list[dict[str, Any]] = [{}]
+    groups, size = [dict[str, Any]()], 0
     for key, tensor in tensors.items():
-        if groups[-1] and _bytes([tensor, *groups[-1].values()]) > file_bytes:
-            groups.append({})
+        if groups[-1] and size + bytes_in(tensor) > file_bytes:
+            groups, size = [*groups, {}], 0
         groups[-1][key] = tensor
+        size += bytes_in(tensor)
     if len(groups) == 1:
         return {WEIGHTS: groups[0]}
     name = f"model-{{:05d}}-of-{len(groups):05d}.safetensors"
     return {name.format(number): group for number, group in enumerate(groups, 1)}
-
-
-def _bytes(tensors: Iterable[Any]) -> int:
-    return sum(map(bytes_in, tensors))
 
 
 def _lacking_for_loaders(weights: Weights) -> str | None:

@@ -204,17 +204,15 @@ class _Block:
         used: set[str],
     ) -> None:
         """`originals` has the parameter that each of the module's has replaced."""
-        self.module, self.records, self._used = module, sharded_parameters(module), used
-        self._originals = [originals[record.sharded_param] for record in self.records]
-        self.names = [names[original] for original in self._originals]
+        self.module, self.records = module, sharded_parameters(module)
+        replaced = [originals[record.sharded_param] for record in self.records]
+        self.names = [names[original] for original in replaced]
         pairs = zip(self.names, self.records, strict=True)
         self.trained = {name: r for name, r in pairs if r.sharded_param.requires_grad}
         self.compares = self._differs = False
         self._gathered: list[Tensor] = []
         self._versions: list[int] = []
-        self._hooks = list(map(gradient_hooks, self._originals))
-        for name, original in zip(self.names, self._originals, strict=True):
-            _retire(name, original)
+        self._set_ups = [_retire(names[original], original, used) for original in replaced]
         module.register_forward_pre_hook(self._before_forward)
         module.register_forward_hook(self._after_forward, prepend=True)
 
@@ -230,10 +228,8 @@ class _Block:
         if not self._gathered:
             self._gathered = [record.unsharded_param for record in self.records]
             self._versions = list(map(version_of, self._gathered))
-            for arguments in zip(
-                self.names, self._originals, self._hooks, self._gathered, strict=True
-            ):
-                self._hook_again(*arguments)
+            for set_up, gathered in zip(self._set_ups, self._gathered, strict=True):
+                set_up(gathered)
         if self.compares:
             self._before = [parameter.detach().sum() for parameter in self._gathered]
 
@@ -251,15 +247,6 @@ class _Block:
         if any(map(needs_copy, tensors_in(output))):
             return map_tensors(lambda t: t.clone() if needs_copy(t) else t, output)
         return output
-
-    def _hook_again(self, name: str, original: Tensor, hooks: Any, gathered: Tensor) -> None:
-        vars(gathered).update(vars(original))
-        if gathered.requires_grad:
-            on_gradient, after_accumulation = hooks
-            for hook in on_gradient:
-                gathered.register_hook(hook)
-            for hook in (*after_accumulation, partial(_note_use, self._used, name)):
-                gathered.register_post_accumulate_grad_hook(hook)
 
 
 class _Exchange:
@@ -279,8 +266,20 @@ def _storage_of(tensor: Tensor) -> int | None:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else None
 
 
-def _retire(name: str, original: Tensor) -> None:
-    """Free a parameter that has been replaced. Code that still holds it must not go unnoticed."""
+def _retire(name: str, original: Tensor, used: set[str]) -> Callable[[Tensor], None]:
+    """Free a parameter that has been replaced. Code that still holds it must not go unnoticed.
+
+    Gives a function that passes its attributes and its hooks on to the gathered one.
+    """
+    on_gradient, after_accumulation = gradient_hooks(original)
+
+    def set_up(gathered: Tensor) -> None:
+        vars(gathered).update(vars(original))
+        if gathered.requires_grad:
+            for hook in on_gradient:
+                gathered.register_hook(hook)
+            for hook in (*after_accumulation, lambda _: used.add(name)):
+                gathered.register_post_accumulate_grad_hook(hook)
 
     def refuse(_: Tensor) -> None:
         raise WorkerError(
@@ -292,10 +291,7 @@ def _retire(name: str, original: Tensor) -> None:
     original.data = nothing.expand(original.shape)
     if original.requires_grad:
         original.register_hook(refuse)
-
-
-def _note_use(used: set[str], name: str, _: Tensor) -> None:
-    used.add(name)
+    return set_up
 
 
 def _move_gradient(segment: Tensor, parameter: Any) -> None:

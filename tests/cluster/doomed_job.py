@@ -24,8 +24,8 @@ class DieWhileTraining(Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def die_while_writing(self, name, *buffers):
-    content = b"".join(buffers)
+def die_while_writing(self, name, content):
+    content = content if isinstance(content, bytes) else b"".join(content)
     dying = attempt == 1 and name == "update.safetensors"
     write(self, name, content[: len(content) // 2] if dying else content)
     if dying:
