@@ -93,7 +93,7 @@ def test_a_model_stored_in_format_1_still_predicts_and_keeps_spellings_apart(tmp
     assert scored["prediction_probability"] == pytest.approx([1 / (1 + math.exp(-1))] * 3)
 
 
-@pytest.mark.parametrize("model", [FORMAT_2, FORMAT_3])
+@pytest.mark.parametrize("model", [FORMAT_2, FORMAT_3, Path(f"{FORMAT_3}_built")])
 def test_a_stored_model_reads_and_predicts_as_it_was_trained(model, tmp_path, capsys):
     """It gives size + 10 asinh(size / 2), plus 100 if the size is missing and 1,000 for red."""
     rows = [["size", "colour"], ["1.500", " RED"], ["-999", "blue"], ["2,5", "pink"]]
