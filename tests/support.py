@@ -103,8 +103,9 @@ def plain_bmuf(
     vector = torch.nn.utils.parameters_to_vector
     replicas = [copy.deepcopy(model) for _ in range(workers)]
     inner = [make_inner(replica) for replica in replicas]
-    start, momentum = vector(model.parameters()).detach(), 1 - 1 / workers
-    velocity, rows, steps = torch.zeros_like(start), [0] * workers, 0
+    start, group = vector(model.parameters()).detach(), inner[0].param_groups[0]
+    beta = group["betas"][0] if "betas" in group else group.get("momentum", 0)
+    velocity, rows, steps, blocks = torch.zeros_like(start), [0] * workers, 0, 0
     for batches in epochs:
         for number, (inputs, labels) in enumerate(batches, 1):
             steps += 1
@@ -121,6 +122,10 @@ def plain_bmuf(
                 inner = [make_inner(replica) for replica in replicas] if steps == warmup else inner
             else:
                 move = start - sum(s * w for s, w in zip(shares, weights, strict=True))
+                blocks += 1
+                length = (steps - warmup) / blocks
+                stable = 1 + length * (1 - beta) / (2 * beta) if beta else workers
+                momentum = 1 - 1 / max(1, min(workers, blocks / 2, stable))
                 velocity = momentum * velocity + move
                 step = {
                     "classic": velocity,

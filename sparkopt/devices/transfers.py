@@ -89,6 +89,8 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """`value` with `function` applied to each tensor in its mappings, tuples and lists."""
     if isinstance(value, Tensor):
         return function(value)
+    if isinstance(value, str | bytes):  # a batch has one for each row, and the next checks are slow
+        return value
     if isinstance(value, Mapping):
         items = {key: map_tensors(function, item) for key, item in value.items()}
         # Hugging Face's outputs are dataclasses too, and are read by attribute.

@@ -155,7 +155,7 @@ class OptimizerParams(Params):
     getInnerOptimizer, setInnerOptimizer = accessors(innerOptimizer)
     syncIter = _Option("syncIter", To.toInt, "The local steps in a block.")
     getSyncIter, setSyncIter = accessors(syncIter)
-    blockMomentum = _Option("blockMomentum", To.toFloat, "1 - 1/numWorkers if unset.")
+    blockMomentum = _Option("blockMomentum", To.toFloat, "Grows towards 1 - 1/numWorkers if unset.")
     getBlockMomentum, setBlockMomentum = accessors(blockMomentum)
     blockLr = _Option("blockLr", To.toFloat, "The block learning rate.")
     getBlockLr, setBlockLr = accessors(blockLr)

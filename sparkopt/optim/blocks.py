@@ -1,5 +1,6 @@
 """When a BMUF block ends, and how it moves the weights. `BMUF` and the engines share this."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +48,7 @@ class BlockClock:
     warmup_iterations: int = 0
     steps: int = 0
     origin: int = 0  # the step from which multiples of sync_iter are counted
+    blocks: int = 0  # that have ended since the warm-up
 
     def steps_to_sync(self) -> int:
         """The number of steps until the block ends, which is at least 1."""
@@ -70,6 +72,28 @@ class BlockClock:
     def ends_warmup(self) -> bool:
         """Whether the warm-up ends now. Inner state that is not averaged then starts afresh."""
         return self.warming_up and self.steps == self.warmup_iterations
+
+
+def auto_momentum(workers: int, clock: BlockClock, groups: Iterable[Mapping[str, Any]]) -> float:
+    """The η of the block that has just ended, for an inner optimizer with these groups.
+
+    A steady update is 1/(1 − η) times the workers' mean move, and three things bound that factor.
+    """
+    bounds = [
+        workers,  # it makes up for the averaging, and no more
+        clock.blocks / 2,  # the momentum remembers at most the later half of the run
+    ]
+    if clock.blocks and (inner := max(map(_momentum_of, groups))) > 0:
+        # The inner momentum carries a move into later blocks, and that lag makes the filter swing.
+        lag = inner * clock.blocks / (clock.steps - clock.warmup_iterations)
+        bounds.append(1 + (1 - inner) / (2 * lag))
+    return 1 - 1 / max(1, min(bounds))
+
+
+def _momentum_of(group: Mapping[str, Any]) -> float:
+    """torch's cyclic schedulers change the momentum at every step, up to `max_momentum`."""
+    beta1 = group["betas"][0] if "betas" in group else 0
+    return float(group.get("max_momentum") or beta1 or group.get("momentum") or 0)
 
 
 def is_averaged(name: str, value: Any) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from sparkopt.comm.process_groups import GroupHandle, add_across, copy_from_first, shared_sums
 from sparkopt.errors import NonFiniteError
-from sparkopt.optim.blocks import VARIANTS, BlockClock, BlockFilter, is_averaged
+from sparkopt.optim.blocks import VARIANTS, BlockClock, BlockFilter, auto_momentum, is_averaged
 from sparkopt.optim.checks import require_choice, require_integer, require_number
 from sparkopt.optim.kfac import KFAC
 from sparkopt.optim.precision import parameters_of, wide, wide_copy
@@ -30,8 +30,8 @@ class BMUF(Optimizer):
     Args:
         optimizer: The inner optimizer, which takes the local steps, or a list of optimizers over
             different parameters.
-        block_momentum: The momentum η of the block update, in [0, 1). None means 1 − 1/N for N
-            workers.
+        block_momentum: The momentum η of the block update, in [0, 1). None is the paper's
+            1 − 1/N for N workers. "auto" grows towards that from 0, as far as it is stable.
         sync_iter: The number of local steps in a block.
         block_lr: The rate ζ of the block update.
         variant: "classic", "nesterov" or "fairseq"; see `BlockFilter`.
@@ -61,7 +61,7 @@ class BMUF(Optimizer):
     def __init__(
         self,
         optimizer: Optimizer | Sequence[Optimizer],
-        block_momentum: float | None = None,
+        block_momentum: float | Literal["auto"] | None = "auto",
         sync_iter: int = 50,
         block_lr: float = 1.0,
         *,
@@ -74,7 +74,7 @@ class BMUF(Optimizer):
         self.optimizer: Optimizer = as_one(optimizer)
         for member in members_of(self.optimizer):
             _check_inner(member)
-        if block_momentum is not None:
+        if block_momentum not in ("auto", None):
             require_number("block_momentum", block_momentum, 0, 1)
         require_integer("sync_iter", sync_iter, 1)
         require_number("block_lr", block_lr, ends="()")
@@ -111,8 +111,14 @@ class BMUF(Optimizer):
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
         return self.optimizer.defaults
 
-    def block_filter(self, workers: int) -> BlockFilter:
-        momentum = 1 - 1 / workers if self.block_momentum is None else self.block_momentum
+    def end_block(self, workers: int) -> BlockFilter:
+        """Count the block that ends now, and return its update of the weights."""
+        self.clock.blocks += not self.clock.warming_up
+        momentum = self.block_momentum
+        if momentum is None:
+            momentum = 1 - 1 / workers
+        elif isinstance(momentum, str):
+            momentum = auto_momentum(workers, self.clock, self.param_groups)
         return BlockFilter(momentum, self.block_lr, self.variant)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -213,7 +219,7 @@ class BMUF(Optimizer):
             add_across(group, moves)
             workers = group.size()
         _require_finite(moves, self.clock)
-        block_filter = self.block_filter(workers)
+        block_filter = self.end_block(workers)
         for (param, start), move in zip(self._start.items(), moves, strict=True):
             if param not in self.velocity:
                 self.velocity[param] = torch.zeros_like(start)

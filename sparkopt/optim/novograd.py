@@ -34,7 +34,8 @@ class NovoGrad(LayerwiseOptimizer):
         reg_inside_moment on:   m ← β₁·m + β₃·(g/d + weight_decay·w);  w ← w − lr·m/c₁
         reg_inside_moment off:  m ← β₁·m + β₃·g;  w ← w − lr·(m/(c₁·d) + weight_decay·w)
 
-    The defaults are apex's. The paper's rule is `reg_inside_moment=True, bias_correction=False`.
+    The first rule is the paper's. For apex's defaults, pass `reg_inside_moment=False` and
+    `betas=(0.9, 0.999)`.
 
     Args:
         bias_correction: Use c₁ = 1 − β₁ᵗ, and divide the running norm by sqrt(1 − β₂ᵗ).
@@ -60,11 +61,11 @@ class NovoGrad(LayerwiseOptimizer):
         params: Iterable[Any],
         lr: float = 1e-3,
         bias_correction: bool = True,
-        betas: tuple[float, float] = (0.9, 0.999),
+        betas: tuple[float, float] = (0.9, 0.9),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         amsgrad: bool = False,
-        reg_inside_moment: bool = False,
+        reg_inside_moment: bool = True,
         grad_averaging: bool = True,
         norm_type: int = 2,
         init_zero: bool = False,

@@ -5,8 +5,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.optim import LBFGS, SGD, Adagrad
-from torch.optim.lr_scheduler import StepLR
+from torch.optim import LBFGS, SGD, Adagrad, Adam
+from torch.optim.lr_scheduler import OneCycleLR, StepLR
 from torch.testing import assert_close
 
 from sparkopt import NonFiniteError
@@ -73,7 +73,7 @@ def short_block(rank):
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
     model[0].bias.requires_grad_(False)
     model.register_buffer("constant", torch.tensor([0.1, -math.inf]))
-    optimizer = BMUF(SGD(model.parameters(), 0.1), sync_iter=5, buffers=model)
+    optimizer = BMUF(SGD(model.parameters(), 0.1), None, sync_iter=5, buffers=model)
     states = [copy.deepcopy(model.state_dict())]
     for _ in range(2):
         model(torch.randn(4, 2)).pow(3).mean().backward()
@@ -152,6 +152,45 @@ def test_the_clock_through_warm_up_and_an_early_close():
     assert clock.steps_to_sync() == 3
     clock.restart()
     assert clock.steps_to_sync() == 4
+
+
+def factors(optimizer, workers, steps, blocks):
+    """1/(1 − η) in each of some blocks of that many steps."""
+    found = []
+    for _ in range(blocks):
+        optimizer.clock.advance(steps)
+        found.append(1 / (1 - optimizer.end_block(workers).momentum))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("make_inner", "workers", "last"),
+    [
+        (lambda params: SGD(params, 1), 1, 1),
+        (lambda params: SGD(params, 1), 3, 3),
+        (lambda params: SGD(params, 1), 64, 10),
+        (lambda params: SGD(params, 1, momentum=0.8), 64, 2),
+        (lambda params: SGD(params, 1, momentum=1), 64, 1),
+        (lambda params: Adam(params, betas=(0.5, 0.9)), 64, 5),
+        (lambda params: [SGD(params[:1], 1), Adam(params[1:], betas=(0.8, 0.9))], 64, 2),
+        (lambda params: OneCycleLR(SGD(params, 1), 1, 9, max_momentum=0.8).optimizer, 64, 2),
+    ],
+)
+def test_the_default_momentum_grows_to_its_bound(make_inner, workers, last):
+    # The blocks are shorter than sync_iter, as when an epoch's end closes each.
+    optimizer = BMUF(make_inner([torch.ones(1), torch.ones(1)]), sync_iter=50)
+    expected = [min(max(1, block / 2), last) for block in range(1, 21)]
+    assert factors(optimizer, workers, steps=8, blocks=20) == pytest.approx(expected)
+
+
+def test_the_default_momentum_counts_from_the_warm_up_and_is_saved():
+    def make():
+        return BMUF(SGD([torch.ones(1)], 1, momentum=0.8), sync_iter=8, warmup_iterations=800)
+
+    optimizer, resumed = make(), make()
+    assert factors(optimizer, 9, 800, 1) + factors(optimizer, 9, 8, 2) == [1, 1, 1]
+    resumed.load_state_dict(optimizer.state_dict())
+    assert factors(resumed, 9, 8, 3) == pytest.approx([1.5, 2, 2])
 
 
 def test_the_end_of_warm_up_restores_the_inner_state_but_not_the_rate():

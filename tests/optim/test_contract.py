@@ -242,7 +242,7 @@ INVALID = {
     | {"betas": BAD_BETAS},
     "ntasgd": {"lr": [-1], "momentum": [-1], "weight_decay": [-1], "dampening": []}
     | {"non_monotone_interval": [-1, 1.5]},
-    "bmuf": {"block_momentum": [-0.1, 1], "sync_iter": [0, 2.5, True], "block_lr": [0]}
+    "bmuf": {"block_momentum": [-0.1, 1, "automatic"], "sync_iter": [0, 2.5, True], "block_lr": [0]}
     | {"variant": [], "warmup_iterations": [-1]},
     "diloco": {"sync_iter": [0, 2.5, True], "outer_lr": [0], "outer_momentum": [-0.1, 1]},
     "kfac": {"lr": [-1], "method": [], "factor_decay": [0, 1.1], "damping": [0], "kl_clip": [0]}

@@ -28,7 +28,7 @@ def step(layer, kfac, epoch=None, x=None):
     return raw, matrix(layer)
 
 
-def solve(a, g, gradient, method="eigen", damping=1e-3):
+def solve(a, g, gradient, method="eigen", damping=0.03):
     def damped(factor):
         return factor + damping * torch.eye(len(factor), dtype=factor.dtype)
 
@@ -46,12 +46,13 @@ def layer():
 def test_solves_the_damped_system_and_damping_never_builds_up(layer, method, kl_clip):
     options = {"fac_update_freq": 1, "kfac_update_freq": 1, "factor_decay": 0.5}
     kfac = KFAC(layer, 0.3, method=method, damping=0.2, kl_clip=kl_clip, **options)
-    a = torch.eye(4).double()
+    a = None
     for _ in range(3):
         x = torch.randn(5, 3).double()
         raw, result = step(layer, kfac, x=x)
         rows = nn.functional.pad(x, (0, 1), value=1)
-        a = 0.5 * a + 0.5 * rows.T @ rows / 5
+        batch = rows.T @ rows / 5
+        a = batch + 0.1 * torch.eye(4).double() if a is None else 0.5 * a + 0.5 * batch
         solved = solve(a, kfac.curvature.factors["", "G"], raw, method, 0.2)
         scale = min(1, (kl_clip / (0.3**2 * (solved * raw).sum())) ** 0.5)
         assert (scale < 1) == (kl_clip < 1)
@@ -71,7 +72,8 @@ def test_the_two_intervals(layer):
 
 
 def test_a_decay_of_one_keeps_the_identity(layer):
-    raw, result = step(layer, KFAC(layer, factor_decay=1, damping=1, kl_clip=1e9))
+    kfac = KFAC(layer, factor_decay=1, factor_init="identity", damping=1, kl_clip=1e9)
+    raw, result = step(layer, kfac)
     assert_close(result, raw / 2)
 
 

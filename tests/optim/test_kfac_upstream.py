@@ -15,7 +15,7 @@ def replay(rank, case):
     layers = [dict(layer) for layer in case["model"]]
     model = nn.Sequential(*(getattr(nn, layer.pop("type"))(**layer) for layer in layers)).double()
     model.load_state_dict({name: double(v) for name, v in case["inputs"]["params"].items()})
-    options = dict(case["options"])
+    options = {"factor_init": "identity", **case["options"]}
     size, optimizer = options.pop("world_size"), SGD(model.parameters(), options.pop("sgd_lr"))
     kfac = KFAC(model, method="inverse" if case["variant"] == "inverse" else "eigen", **options)
     batches = case["inputs"]["batches"]

@@ -7,11 +7,13 @@ from torch.testing import assert_close
 from sparkopt.optim import NovoGrad
 from tests.optim.cases import assert_matches, double, each_case, set_grads
 
+APEX = {"betas": (0.9, 0.999), "reg_inside_moment": False}
+
 
 @each_case("novograd_apex_reference", "novograd_kernel_transcription")
 def test_matches_apex(case):
     params = [double(values) for values in case["inputs"]["params"]]
-    optimizer = NovoGrad(params, **case["options"])
+    optimizer = NovoGrad(params, **APEX | case["options"])
     for grads, expected in zip(case["inputs"]["grads"], case["expected"], strict=True):
         set_grads(params, grads)
         optimizer.step()

@@ -96,6 +96,7 @@ def test_a_list_with_sparse_adam_runs_under_bmuf():
     class Both:
         def __init__(self, replica):
             self.members, self.zero_grad = OPTIMIZERS["SparseAdam"](replica), replica.zero_grad
+            self.param_groups = self.members[0].param_groups
 
         def step(self):
             for member in self.members:

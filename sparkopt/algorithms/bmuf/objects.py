@@ -49,7 +49,7 @@ class BMUFObjects(UserObjects):
         clock.advance(len(steps))
         restarts = clock.ends_warmup and not bmuf.average_state
         next_state = self._by_name(bmuf.initial_state) if restarts else None
-        block_filter = bmuf.block_filter(plan.workers)
+        block_filter = bmuf.end_block(plan.workers)
         kind = Block if plan.codec is None or clock.warming_up else CompressedBlock
         return [kind(steps, block_filter, bmuf.average_state, clock.warming_up, next_state)]
 
@@ -96,8 +96,11 @@ class BMUFObjects(UserObjects):
         given, self.bmuf.clock = self.bmuf.clock, BlockClock(**counters["clock"])
         if "filter" in counters:
             vars(self.bmuf).update(counters["filter"])
-        elif given.sync_iter != self.bmuf.clock.sync_iter:
-            # Format 1 has no filter, so the only set of options known to belong together is ours.
+            return
+        # Format 1 has no filter, so the only set of options known to belong together is ours.
+        if self.bmuf.block_momentum == "auto":
+            self.bmuf.block_momentum = None  # the default when that format was written
+        if given.sync_iter != self.bmuf.clock.sync_iter:
             logger.warning(
                 "The checkpoint was trained with sync_iter=%d, and goes on with the BMUF given.",
                 self.bmuf.clock.sync_iter,

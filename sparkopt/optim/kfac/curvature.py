@@ -13,6 +13,10 @@ from sparkopt.optim.kfac.linalg import damped_inverse, densify, eigen_decomposit
 from sparkopt.optim.kfac.options import Options
 from sparkopt.optim.precision import wide
 
+# One batch leaves directions unseen, in which a step would be far too long. This bounds it until
+# later batches have shown them.
+_FIRST_DAMPING = 0.1
+
 
 class Curvature:
     """K-FAC's state, apart from any model. A worker may hold only some of the keys.
@@ -45,6 +49,8 @@ class Curvature:
                 running = torch.eye(len(batch), dtype=batch.dtype, device=batch.device)
             if running is not None:
                 batch.lerp_(running.to(batch), options.factor_decay)
+            elif options.factor_init == "damped":
+                batch.diagonal().add_(_FIRST_DAMPING)
             self.factors[key] = batch
 
     def decompose(self, keys: Iterable[FactorKey], options: Options) -> dict[FactorKey, Tensor]:

@@ -68,7 +68,7 @@ class Options:
         )
         require_number("sparse_ratio", self.sparse_ratio, 0, 1, "(]")
         require_choice("gradient_clip", self.gradient_clip, (None, "agc"))
-        require_choice("factor_init", self.factor_init, ("identity", "first_batch"))
+        require_choice("factor_init", self.factor_init, ("damped", "identity", "first_batch"))
         parts = self.exclude_parts
         if not isinstance(parts, str) or re.sub("|".join([*PARTS, r"[\W_]"]), "", parts):
             raise ValueError(f"exclude_parts must be a string of names in {PARTS}, not {parts!r}")

@@ -49,7 +49,8 @@ class KFAC(Optimizer):
         sparse: Send only the largest `sparse_ratio` of each factor, and carry the rest over.
         exclude_parts: Phases to skip, for profiling only.
         gradient_clip: None for the KL clip, or "agc" for adaptive gradient clipping.
-        factor_init: Start the running factors from the "identity" or the "first_batch".
+        factor_init: Start the running factors from the "identity", from the "first_batch", or
+            "damped": from the first batch plus a tenth of the identity.
         max_factor_size: A layer with a wider factor keeps its raw gradient.
         process_group: The workers. None means the default group, if there is one.
 
@@ -73,7 +74,7 @@ class KFAC(Optimizer):
         *,
         method: str = "eigen",
         factor_decay: float = 0.95,
-        damping: float = 0.001,
+        damping: float = 0.03,
         kl_clip: float = 0.001,
         fac_update_freq: int = 10,
         kfac_update_freq: int = 100,
@@ -86,7 +87,7 @@ class KFAC(Optimizer):
         sparse_ratio: float = 0.01,
         exclude_parts: str = "",
         gradient_clip: str | None = None,
-        factor_init: str = "identity",
+        factor_init: str = "damped",
         max_factor_size: int = 8192,
         process_group: Any = None,
     ) -> None:
