@@ -32,7 +32,7 @@ def fit(
         kind, options = workload.recipe()
         optimizer = kind(model.parameters(), **options)
     if block is not None:
-        optimizer = BMUF(optimizer, sync_iter=block)
+        optimizer = BMUF(optimizer, block_momentum=None, sync_iter=block)
     if df is None:
         df = SparkSession.active().read.parquet(*workload.training_files())
     settings = {"num_workers": WORKERS, "scheduler": cosine, "progress": False} | more

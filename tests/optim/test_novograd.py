@@ -64,3 +64,13 @@ def test_a_beta2_close_to_one_is_not_rounded_in_float32():
         param.grad = torch.tensor([grad])
         optimizer.step()
     assert optimizer.state[param]["grad_norm"].item() == pytest.approx(1e-5, rel=1e-6)
+
+
+def test_steps_are_as_long_as_the_rate_soon_after_large_first_gradients():
+    """With apex's defaults they would be a hundred times shorter."""
+    weight = torch.zeros(1)
+    optimizer = NovoGrad([weight], lr=1)
+    for step in range(200):
+        weight.zero_().grad = torch.tensor([100.0 if step < 5 else 1.0])
+        optimizer.step()
+    assert weight.item() == pytest.approx(-1, rel=1e-3)
