@@ -116,6 +116,20 @@ def test_rows_that_come_in_many_results_give_the_same_model(df, monkeypatch):
     assert_same_model(model, expected)
 
 
+@pytest.mark.slow
+def test_a_fit_leaves_no_rows_in_the_jvm(spark):
+    columns = "transform(sequence(1, 2048), i -> float(rand(0))) AS features", "id % 2 AS label"
+    rows, java = spark.range(4096).selectExpr(*columns), spark._jvm.java.lang  # 32 MiB
+
+    def heap_after_a_fit():
+        trainer(nn.Linear(2048, 2)).fit(rows, max_steps=1)
+        java.System.gc()
+        return java.Runtime.getRuntime().totalMemory() - java.Runtime.getRuntime().freeMemory()
+
+    first, _, last = (heap_after_a_fit() for _ in range(3))
+    assert last - first < 32 << 20
+
+
 def test_what_it_cannot_do_is_refused_with_the_cure(df, monkeypatch):
     with pytest.raises(ClusterError, match='use engine="barrier"'):
         trainer(mlp(), loss=lambda o, t: all_gather(o).sum(), num_workers=2).fit(df)

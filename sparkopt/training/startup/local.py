@@ -11,7 +11,7 @@ from sparkopt.data.spool import from_blob, to_blob_rows
 from sparkopt.engines.local.dataset import LocalDataset
 from sparkopt.errors import DataError
 from sparkopt.spark.resources import Hardware
-from sparkopt.spark.sessions import fetch
+from sparkopt.spark.sessions import fetch, is_connect
 from sparkopt.training.startup.base import Startup
 from sparkopt.training.startup.memory import machine_bytes
 
@@ -45,6 +45,8 @@ class LocalStartup(Startup):
                 f"{limit >> 20}, a quarter of this machine's memory; train on a sample, or use "
                 "another engine."
             )
-        rows = blobs.repartition(ceil_div(size, _RESULT_BYTES) or 1).toLocalIterator()
+        parts = blobs.repartition(ceil_div(size, _RESULT_BYTES) or 1)
+        # A classic DataFrame's own iterator leaves its rows in the driver's JVM.
+        rows = (parts if is_connect(df.sparkSession) else parts.rdd).toLocalIterator()
         batches = (from_blob(row.blob) for row in rows)
         return LocalDataset(batches, name, options, self.workers, stack)
