@@ -10,7 +10,6 @@ import torch
 from benchmarks import (
     against_ddp,
     checks,
-    kfac_race,
     large_models,
     limits,
     losses,
@@ -25,6 +24,7 @@ from benchmarks import (
     tables,
     traffic,
 )
+from benchmarks.algorithms import bmuf, images, kfac, language, lars, untuned
 from benchmarks.gpu.operators import device_operators
 from benchmarks.real_jobs import WIKITEXT
 from benchmarks.workloads import DATA, WORKERS
@@ -44,7 +44,9 @@ PARTS = {
         *(against_ddp.whole_runs, against_ddp.cold_starts, against_ddp.steady_steps),
         *(slow_link.slow_link_steps, slow_link.slow_link_accuracy),
         *(scaling.rdd_steps, scaling.rows_tenfold, scaling.long_run),
-        *(optimizers, kfac_race.time_to_accuracy, device_operators),
+        *(optimizers, device_operators),
+        *(bmuf.bmuf_workers, bmuf.bmuf_defaults, bmuf.bmuf_on_rdd, untuned.untuned_programs),
+        *(lars.lars_batches, kfac.kfac_race, language.novograd_transformer, language.ntasgd_lstm),
         *(limits.peak_memory, limits.first_step, limits.many_partitions),
         *(large_models.lora_memory, large_models.sharded_memory, large_models.scoring_memory),
         *(large_models.sharded_steps, large_models.pretrained_tuning),
@@ -58,20 +60,28 @@ PARTS = {
         over_connect.connect_bare_queries,
     )
 }
+_LANGUAGE = {"novograd_transformer", "ntasgd_lstm"}
+_TEXTS = (
+    (_LANGUAGE | {"text_steps", "embedding_time", "pretrained_tuning"}, WIKITEXT, "validation"),
+    (_LANGUAGE, WIKITEXT.with_name("wikitext-2.test.txt"), "test"),
+)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="repetitions, or seeds")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - PARTS.keys():
         parser.error(f"no such part: {', '.join(unknown)}")
     if not DATA.is_dir():
         parser.error(f"first run: sparkopt fashion-mnist IDX_DIR --output {os.path.relpath(DATA)}")
-    on_text = {"text_steps", "embedding_time", "pretrained_tuning"}
-    if on_text & {*(arguments.parts or PARTS)} and not WIKITEXT.is_file():
-        parser.error(f"first save WikiText-2's validation text as {os.path.relpath(WIKITEXT)}")
+    names = {*(arguments.parts or PARTS)}
+    for parts, path, split in _TEXTS:
+        if parts & names and not path.is_file():
+            parser.error(f"first save WikiText-2's {split} text as {os.path.relpath(path)}")
+    if not images.FOLDER.is_dir():
+        images.write()
     # One thread per worker, on loopback, for sparkopt and its peers alike.
     torch.set_num_threads(1)
     os.environ |= {
@@ -94,4 +104,5 @@ def main() -> None:
     print("\nMedians:", *lines, sep="\n")
 
 
-main()
+if __name__ == "__main__":  # a pool's processes import this module again
+    main()

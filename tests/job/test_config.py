@@ -126,3 +126,11 @@ def test_each_recipe_is_valid_and_names_its_algorithm(name):
     config = load_config(Config, str(ROOT / "conf" / f"{name}.toml"), ["data.path=rows"])
     check_config(config)
     assert config.optimizer.name == name
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("conf/claims/*")), ids=lambda path: path.stem)
+def test_each_recipe_of_a_claim_is_valid(path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    config = load_config(Config, str(path), [])
+    check_config(config)
+    assert config.optimizer.name in path.stem.split("-")

@@ -1,0 +1,1 @@
+"""What each algorithm is known for, beside a baseline that was tuned as hard."""
